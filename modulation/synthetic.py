@@ -13,7 +13,7 @@ from modulation.image import Pixels
 from modulation.manifest import Int8, Manifest, Method, Preprocessing
 from modulation.plan import NORM_FIELDS, BatchNorm, Conv, Norm, Step
 from modulation.quantisation import ACTIVATION_LEVELS, zero_points
-from modulation.unfused import run_step
+from modulation.unfused import convolve, run_step
 
 
 def random_pixels(images: int, height: int, width: int, seed: int = 0) -> Pixels:
@@ -49,12 +49,12 @@ def random_bundle(
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator)
 
-    def modulated(conv: Conv) -> Tensor:
+    def modulated(conv: Conv, x: Tensor) -> Tensor:
         parameters = adapter.initial(conv, generator)
         spread = 0.1 if adapter.multiplies(conv) else 0.02  # what is added must not drown f
         for key, value in parameters.items():
             tensors[f"adapter.{conv.name}.{key}"] = value.add_(spread * noise(*value.shape))
-        return adapter.apply(conv, backbone.filters[conv.name], parameters)
+        return convolve(conv, x, adapter.apply(conv, backbone.filters[conv.name], parameters))
 
     def normalised(norm: BatchNorm, x: Tensor) -> Tensor:
         values = list(backbone.norms[:, norm.span])

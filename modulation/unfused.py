@@ -15,16 +15,15 @@ def convolve(conv: Conv, x: Tensor, g: Tensor) -> Tensor:
 def run_step(
     step: Step,
     inputs: list[Tensor],
-    filters: Callable[[Conv], Tensor],
+    apply_filter: Callable[[Conv, Tensor], Tensor],
     normalise: Callable[[BatchNorm, Tensor], Tensor],
-    convolve: Callable[[Conv, Tensor, Tensor], Tensor] = convolve,
 ) -> Tensor:
-    """Run one step on [B, C, H, W] tensors. The caller supplies each g and applies each BatchNorm."""
+    """Run one step on [B, C, H, W] tensors. The caller applies each g and each BatchNorm."""
     if not isinstance(step, Conv | Norm):
         return run_weightless(step, inputs)
     y, *residual = inputs
     if isinstance(step, Conv):
-        y = convolve(step, y, filters(step))
+        y = apply_filter(step, y)
     if step.norm:
         y = normalise(step.norm, y)
     if residual:

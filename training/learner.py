@@ -78,11 +78,11 @@ class Learner:
         network, recipe = self._network, self._recipe
         for optimiser in self._optimisers:
             optimiser.zero_grad()  # a recording that failed halfway leaves gradients behind
-        pixels, filters = distort(pixels, views, recipe), network.filters()
+        pixels = distort(pixels, views, recipe)
         if self.scales:  # in fp32, because bf16's own rounding is as coarse as that which is simulated
-            features = int8.simulate(network, pixels, filters, self.scales)
+            features = int8.simulate(network, pixels, network.filters(), self.scales)
         else:
-            mixed = self._dtype != torch.float32
+            filters, mixed = network.factors(), self._dtype != torch.float32
             with torch.autocast(network.device.type, self._dtype, enabled=mixed, cache_enabled=False):
                 features = network.features(pixels, filters, momentum=0.1)
         logits = network.classify(features.float() * kept / (1 - recipe.dropout))

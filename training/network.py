@@ -11,7 +11,7 @@ from modulation.backbone import Backbone
 from modulation.bundle import Bundle
 from modulation.plan import NORM_FIELDS, BatchNorm, Conv, Step
 from modulation.unfused import run_step
-from training.winograd import fast_convolve
+from training.winograd import Filter, Frozen, Multiplied, fast_convolve
 
 Tap = Callable[[str, Tensor], Tensor]
 """Sees each step's name and output, and returns what the following steps get."""
@@ -34,7 +34,7 @@ class Network:
 
         self.backbone, self.adapter, self.device = backbone, adapter, device
         self.mean, self.std = (x.to(device)[:, None, None] for x in (backbone.mean, backbone.std))
-        self._frozen = {name: place(f) for name, f in backbone.filters.items()}
+        self._frozen = {name: Frozen(place(f)) for name, f in backbone.filters.items()}
         self.layers = {
             conv.name: {
                 key: place(value).requires_grad_() for key, value in adapter.initial(conv, generator).items()
@@ -76,10 +76,21 @@ class Network:
 
     def filter(self, conv: Conv) -> Tensor:
         """The convolution's g. Call it outside autocast: bf16 would round away small changes to α."""
-        return self.adapter.apply(conv, self._frozen[conv.name], self.layers[conv.name])
+        return self.adapter.apply(conv, self._frozen[conv.name].f, self.layers[conv.name])
 
     def filters(self) -> dict[str, Tensor]:
         return {conv.name: self.filter(conv) for conv in self.backbone.plan.convs}
+
+    def factors(self) -> dict[str, Filter]:
+        """`filters`, for a single pass: on a CPU, multipliers are left for the convolutions to apply."""
+
+        def factor(conv: Conv) -> Filter:
+            layer = self.layers[conv.name]
+            if layer and self.adapter.multiplies(conv) and self.device.type == "cpu":
+                return Multiplied(self.adapter.multiplier(conv, layer), self._frozen[conv.name])
+            return self.filter(conv)
+
+        return {conv.name: factor(conv) for conv in self.backbone.plan.convs}
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """As `Backbone.normalise`, but with constants already on the device: a copy would stall a GPU."""
@@ -88,7 +99,7 @@ class Network:
     def features(
         self,
         pixels: Tensor,
-        filters: Mapping[str, Tensor],
+        filters: Mapping[str, Filter],
         *,
         momentum: float | None = None,
         tap: Tap | None = None,
@@ -109,7 +120,7 @@ class Network:
             return x if bias is None else x + bias[:, None, None]
 
         def execute(step: Step, inputs: list[Tensor]) -> Tensor:
-            y = run_step(step, inputs, lambda conv: filters[conv.name], normalise, fast_convolve)
+            y = run_step(step, inputs, lambda conv, x: fast_convolve(conv, x, filters[conv.name]), normalise)
             return tap(step.name, y) if tap else y
 
         return self.backbone.plan.run(self.normalise(pixels), execute)

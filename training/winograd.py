@@ -5,6 +5,7 @@ channels, the ⊙ is one matrix product for each of its points. All three transf
 their gradients are its transpose, `_collect`. oneDNN has no such algorithm for AVX2, nor any for training.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ Array = np.ndarray[Any, Any]
 
 FEWEST_CHANNELS = 32
 """With fewer, the transforms take longer than the products that they save."""
+CACHED = 1 << 17  # weights that a thread works on at a time
 
 
 class _Transform(NamedTuple):
@@ -54,16 +56,47 @@ _WHOLE_TWOS = _Scheme(
 )
 
 
-def fast_convolve(conv: Conv, x: Tensor, g: Tensor) -> Tensor:
+class Frozen:
+    """A filter that never changes, and so is transformed once for each scheme."""
+
+    def __init__(self, f: Tensor) -> None:
+        self.f = f
+        self._kernels: dict[int, Tensor] = {}
+
+    def kernels(self, scheme: _Scheme) -> Tensor:
+        """[points², M, N]."""
+        points = len(scheme.kernel.matrix)
+        if points not in self._kernels:
+            self._kernels[points] = _to_points(self.f, scheme.kernel)
+        return self._kernels[points]
+
+
+class Multiplied(NamedTuple):
+    """The filter α · f, not yet multiplied out."""
+
+    alpha: Tensor  # [M, N]
+    frozen: Frozen
+
+    def dense(self) -> Tensor:
+        return self.frozen.f * self.alpha[:, :, None, None]
+
+
+Filter = Tensor | Multiplied
+
+
+def fast_convolve(conv: Conv, x: Tensor, g: Filter) -> Tensor:
     """As `modulation.unfused.convolve`, to within fp32's rounding."""
     plain = (conv.shape[2:], conv.stride, conv.padding, conv.dilation) == ((3, 3), (1, 1), (1, 1), (1, 1))
     wide = conv.groups == 1 and min(conv.shape[:2]) >= FEWEST_CHANNELS
     if not (plain and wide and x.is_cpu and x.dtype == torch.float32) or torch.is_autocast_enabled("cpu"):
-        return convolve(conv, x, g)
+        return convolve(conv, x, g.dense() if isinstance(g, Multiplied) else g)
     use_torchs_threads()
     side = max(x.shape[2:])
     scheme = _WHOLE_TWOS if side <= 2 else _THREES if side in (3, 5, 6, 9) else _FOURS
-    y: Tensor = _Convolution.apply(x, g, scheme)
+    if isinstance(g, Multiplied):
+        y: Tensor = _MultipliedConvolution.apply(x, g.alpha, g.frozen.kernels(scheme), scheme)
+    else:
+        y = _Convolution.apply(x, g, scheme)
     return y
 
 
@@ -92,6 +125,48 @@ class _Convolution(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             dg = _to_pixels(products.mT @ tiles, scheme.kernel, dy.shape[1], torch.Size((3, 3)))
         return dx, dg, None
+
+
+class _MultipliedConvolution(torch.autograd.Function):
+    """α commutes with the transform, so it can scale the frozen kernels, a few points at a time.
+
+    Those stay in the cache. Late layers' kernels and their gradients, made whole, would go through memory.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, alpha: Tensor, kernels: Tensor, scheme: _Scheme) -> Tensor:
+        tiles = _to_points(x, scheme.input)
+        ctx.save_for_backward(tiles, alpha, kernels)
+        ctx.scheme = scheme
+        products = tiles.new_empty(*tiles.shape[:2], len(alpha))
+        for scratch, frozen, own_tiles, own_products in _in_turns(kernels, tiles, products):
+            torch.bmm(own_tiles, torch.mul(frozen, alpha, out=scratch).mT, out=own_products)
+        return _to_pixels(products, scheme.output, len(x), x.shape[2:])
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        (tiles, alpha, kernels), scheme = ctx.saved_tensors, ctx.scheme
+        products, d_tiles = _to_points(dy, scheme.output), torch.empty_like(tiles)
+        for_x, for_alpha = ctx.needs_input_grad[:2]
+        sums = alpha.new_zeros(_points_a_turn(kernels), *alpha.shape)
+        for scratch, frozen, own_tiles, own_products, own_d in _in_turns(kernels, tiles, products, d_tiles):
+            if for_x:
+                torch.bmm(own_products, torch.mul(frozen, alpha, out=scratch), out=own_d)
+            if for_alpha:
+                sums[: len(frozen)].addcmul_(torch.bmm(own_products.mT, own_tiles, out=scratch), frozen)
+        dx = _to_pixels(d_tiles, scheme.input, len(dy), dy.shape[2:]) if for_x else None
+        return dx, sums.sum(0) if for_alpha else None, None, None
+
+
+def _points_a_turn(kernels: Tensor) -> int:
+    return min(len(kernels), max(1, torch.get_num_threads() * CACHED // kernels[0].numel()))
+
+
+def _in_turns(kernels: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Room for a few points' kernels, and those points' part of each tensor."""
+    scratch = torch.empty_like(kernels[: _points_a_turn(kernels)])
+    for parts in zip(*(x.split(len(scratch)) for x in (kernels, *others)), strict=True):
+        yield scratch[: len(parts[0])], *parts
 
 
 def _to_points(maps: Tensor, transform: _Transform) -> Tensor:

@@ -2,13 +2,14 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from modulation.plan import Conv
 from modulation.unfused import convolve
-from training.winograd import fast_convolve
+from training.winograd import Frozen, Multiplied, fast_convolve
 
 
 @settings(max_examples=30)
@@ -28,6 +29,24 @@ def test_the_output_and_both_gradients_equal_a_direct_convolutions(images, chann
     fast, direct = fast_convolve(conv, x, g), convolve(conv, x, g)
     assert fast.grad_fn.name() != direct.grad_fn.name()
     results = [(y, *torch.autograd.grad(y, (x, g), dy)) for y in (fast, direct)]
+    for result, expected in zip(*results, strict=True):
+        assert (result - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize(("channels", "side"), [(33, 2), (33, 6), (33, 7), (160, 4)])
+def test_a_multiplier_that_is_applied_late_gives_the_same_output_and_gradients(channels, side):
+    conv = Conv("layer", ("x",), (channels + 2, channels, 3, 3), padding=(1, 1))
+    generator = torch.Generator().manual_seed(0)
+    x, alpha, dy, f = (
+        torch.randn(shape, generator=generator)
+        for shape in ((2, channels, side, side), conv.shape[:2], (2, conv.width, side, side), conv.shape)
+    )
+    x.requires_grad_(), alpha.requires_grad_()
+    outputs = (
+        fast_convolve(conv, x, Multiplied(alpha, Frozen(f))),
+        convolve(conv, x, f * alpha[..., None, None]),
+    )
+    results = [(y, *torch.autograd.grad(y, (x, alpha), dy)) for y in outputs]
     for result, expected in zip(*results, strict=True):
         assert (result - expected).norm() < 1e-5 * expected.norm()
 
