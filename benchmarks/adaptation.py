@@ -11,6 +11,7 @@ Without --backbone, `digits` trains a LeNet on the source and adapts that, and `
 import argparse
 import dataclasses
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,7 +36,7 @@ from training.sources import training_splits
 
 BACKBONES = {"digits": "lenet", "office": "resnet50"}
 SIZES = {"digits": 32, "office": None}
-ROWS = ("default", "paper", "no-lasso", "skew", "no-shift", "no-shift-skew", "train")
+ROWS = ("default", "paper", "no-lasso", "skew", "no-shift", "no-shift-skew", "no-shift-forced", "train")
 COMMON_CLASSES, COMMON_SHARE = 3, 0.8
 
 Row = dict[str, object]
@@ -127,11 +128,14 @@ def rows(arguments: argparse.Namespace, seed: int) -> Iterator[tuple[str, Row]]:
                 case "skew":
                     images, common = skewed(labelled(arguments.target / "train"), seed)
                     yield row, trial.row(trial.adapt(images, default), test, common)
-                case "no-shift" | "no-shift-skew":
-                    own = labelled(arguments.source / arguments.split)
+                case "no-shift" | "no-shift-skew" | "no-shift-forced":
+                    own = labelled(
+                        arguments.source / "test"
+                    )  # its val is what the test for a shift compares with
                     new, held = (own.subset(torch.arange(start, len(own), 2)) for start in (0, 1))
                     images, common = skewed(new, seed) if row == "no-shift-skew" else (new, None)
-                    yield row, trial.row(trial.adapt(images, default), held, common)
+                    settings = dataclasses.replace(default, force=row == "no-shift-forced")
+                    yield row, trial.row(trial.adapt(images, settings), held, common)
                 case "train":
                     usual = Recipe(seed=seed, image_size=recipe.image_size)
                     usual = defaults.complete(usual, dataset.train, backbone, device)
@@ -167,8 +171,10 @@ def main() -> None:
     arguments = parser.parse_args()
     table = Table(arguments.output)
     for seed in arguments.seeds:
+        start = time.perf_counter()  # a seed's first row includes the source stream
         for name, row in rows(arguments, seed):
-            table.add({"row": name, "seed": seed} | row)
+            table.add({"row": name, "seed": seed} | row | {"s": round(time.perf_counter() - start)})
+            start = time.perf_counter()
 
 
 if __name__ == "__main__":

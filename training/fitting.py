@@ -1,7 +1,7 @@
 """The training loop, and what readies its result for int8."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -96,7 +96,7 @@ def learn(
             note(f"step {step} of {steps}: loss {_finite_mean(losses):.3f}")
             losses.clear()
         if step == float_steps:
-            settle_norms(network, for_norms)
+            settle_norms(network, network.filters(), for_norms)
             if step < steps:
                 learner.simulate_int8(int8.calibrate(network, for_int8))
         if saves and saving:
@@ -115,10 +115,9 @@ def ready_for_int8(
 
 
 @torch.no_grad()
-def settle_norms(network: Network, batches: Iterable[Tensor]) -> None:
+def settle_norms(network: Network, filters: Mapping[str, Tensor], batches: Iterable[Tensor]) -> None:
     """Replace statistics that trail the weights and come from augmented images by those of plain ones."""
     if network.adapter.trains_norms:
-        filters = network.filters()
         for count, pixels in enumerate(batches, 1):
             network.features(pixels, filters, momentum=1 / count)
 

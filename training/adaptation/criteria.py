@@ -11,6 +11,7 @@ from training.adaptation.survey import Survey, directions, neighbours
 FEWEST_HELD_OUT = 20  # fewer source images could not show a shift, however large
 MARGIN = 0.02
 NEIGHBOURS = 3
+TWIN = 0.98  # frames this alike get the same answer from any model, so their agreement shows nothing
 TOLERANCE = 0.02
 FEWEST_CLASSES = 1 / 3  # as a share of those that the source stream uses
 
@@ -56,7 +57,7 @@ class Judge:
     """Knows which target images look alike to the bare backbone, which no training here can influence."""
 
     def __init__(self, features: Tensor) -> None:
-        _, self._nearest = neighbours(directions(features, features.mean(0)), NEIGHBOURS)
+        _, self._nearest = neighbours(directions(features, features.mean(0)), NEIGHBOURS, TWIN)
 
     def standing(self, seen: Survey) -> Standing:
         if not seen.logits.isfinite().all():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -15,6 +16,7 @@ from training.adaptation.survey import Survey, survey
 from training.augmentation import distort
 from training.batches import Batch, Batches
 from training.devices import fast_dtype
+from training.fitting import NORM_IMAGES, settle_norms
 from training.images import Images
 from training.learner import classification_loss
 from training.network import Network
@@ -68,11 +70,13 @@ class Descent:
         )
 
     @torch.no_grad()
-    def look(self, network: Network, filters: Filters, guesses: Tensor) -> Survey:
+    def look(self, network: Network, filters: Filters, guesses: Tensor, *, last: bool) -> Survey:
         """Give a network the statistics of plain target images, drawn as training draws them, and run it."""
         recipe = self._target_recipe
-        indices = self._batches(guesses.argmax(1), recipe).sample(NORM_BATCHES * recipe.batch_size).flatten()
-        network.features(self._target.pixels(indices).to(self._device), filters, momentum=1.0)
+        images = NORM_IMAGES if last else NORM_BATCHES * recipe.batch_size
+        sample = self._batches(guesses.argmax(1), recipe).sample(images)
+        passes = sample.flatten().tensor_split(math.ceil(len(sample) / NORM_BATCHES))
+        settle_norms(network, filters, (self._target.pixels(part).to(self._device) for part in passes))
         return survey(network, filters, self._target, recipe.batch_size)
 
     def round(self, guesses: Tensor) -> Iterator[Tensor]:

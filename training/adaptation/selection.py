@@ -90,7 +90,7 @@ def transfer(
         descent = Descent(streams, dataset.train, target, recipe, settings, generator)
         guesses = guess(seen, descent.shares)
         plain = duplicate(source)
-        seen = descent.look(plain, plain.filters(), guesses)
+        seen = descent.look(plain, plain.filters(), guesses, last=True)
         candidates["statistics"] = Candidate({}, plain.tensors(), seen, usual, judge.standing(seen))
 
         pruning = max(1, settings.rounds // 2)  # the later rounds recover from it
@@ -98,7 +98,9 @@ def transfer(
             guesses = guess(seen, descent.shares)
             steps = progress(descent.round(guesses), "adapting", descent.steps // settings.rounds, "step")
             loss = torch.stack(list(steps)).mean().item()
-            seen = descent.look(streams.target, streams.weights().target, guesses)
+            seen = descent.look(
+                streams.target, streams.weights().target, guesses, last=number == settings.rounds
+            )
             rounds.append(standing := judge.standing(seen))
             note(f"round {number} of {settings.rounds}: loss {loss:.3f}, coherence {standing.coherence:.3f}")
             if not standing.classes or (number > pruning and standing.collapsed(safe)):

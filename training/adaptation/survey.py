@@ -1,5 +1,6 @@
 """What a network makes of a set of plain images, and which of them it finds alike."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -46,9 +47,14 @@ def directions(features: Tensor, centre: Tensor) -> Tensor:
     return functional.normalize(features - centre)
 
 
-def neighbours(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """For each of these directions, the cosines and indices of the nearest others: both [n, count]."""
+def neighbours(points: Tensor, count: int, twin: float = math.inf) -> tuple[Tensor, Tensor]:
+    """For each of these directions, the cosines and indices of the nearest others: both [n, count].
+
+    Those with a cosine over `twin` count as the farthest.
+    """
     found = []
     for rows in torch.arange(len(points)).split(COMPARED_AT_ONCE):
-        found.append((points[rows] @ points.T).scatter_(1, rows[:, None], -torch.inf).topk(count))
+        cosines = points[rows] @ points.T
+        cosines.masked_fill_(cosines > twin, -1).scatter_(1, rows[:, None], -math.inf)
+        found.append(cosines.topk(count))
     return torch.cat([part.values for part in found]), torch.cat([part.indices for part in found])

@@ -21,10 +21,19 @@ def test_moved_features_and_lost_confidence_are_each_a_shift(counts, change):
 
 def test_coherence_is_agreement_between_neighbours_beyond_chance():
     # Two groups of four. One wrong answer spoils 6 of 24 pairs, and chance agrees in (3² + 5²) / 8² of them.
-    features = torch.eye(2).repeat_interleave(4, 0)
+    features = torch.cat([torch.eye(2).repeat_interleave(4, 0), 0.3 * torch.eye(8)], 1)
     standing = Judge(features).standing(answering(features, torch.tensor([0, 0, 0, 1, 1, 1, 1, 1])))
     assert standing.coherence == pytest.approx((18 / 24 - 34 / 64) / (1 - 34 / 64))
     assert standing.classes == pytest.approx((8 / 3) ** (3 / 8) * (8 / 5) ** (5 / 8))
+
+
+def test_repeated_frames_do_not_hide_a_collapse():
+    seen, truth = clusters(SKEWED)
+    split = torch.where(truth < 3, truth + 3 * (torch.arange(len(truth)) % 3), truth)
+    frames = seen.features.repeat(5, 1)
+    frames += 0.01 * torch.randn(frames.shape, generator=torch.Generator().manual_seed(0))
+    bad, good = (Judge(frames).standing(answering(frames, x.repeat(5))) for x in (split, truth))
+    assert bad.collapsed(good)
 
 
 def test_splitting_merging_and_overflow_are_collapse_and_mending_is_not():
