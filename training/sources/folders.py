@@ -1,6 +1,7 @@
 """Class folders, on disk or in a zip."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from training.archive import File
 from training.console import note
@@ -9,6 +10,7 @@ from training.sources.samples import ROLES, Role, Sample, composed, is_image_nam
 
 # What operating systems and file servers leave behind, besides hidden files.
 LITTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"})
+MOST_SPLITS = 4  # more folders than this, side by side, are classes
 
 
 def class_samples(folder: File) -> list[Sample]:
@@ -55,10 +57,7 @@ def split_folders(data: File) -> dict[Role, File]:
         return {}  # `training` beside `match` is a class, and so is `valid` beside `invalid`
 
     def holds_classes(folder: File) -> bool:
-        inside = children(folder)
-        return any(child.is_dir() for child in inside) and (
-            not others or not any(is_image_name(child.name) for child in inside)
-        )
+        return bool(subfolders(folder)) and not (others and _has_loose_images(folder))
 
     if not (any(map(holds_classes, named)) or (len(named) > 1 and not any(map(has_images, others)))):
         return {}
@@ -72,6 +71,21 @@ def split_folders(data: File) -> dict[Role, File]:
     return {role: f / f.name if subfolders(f) == [f / f.name] else f for role, f in splits.items()}
 
 
+def refuse_doubtful_split(data: File) -> None:
+    """Read as classes, `training/cat` and `eval/cat` would train a model that tells the splits apart."""
+    folders = list(islice(filter(has_images, subfolders(data)), MOST_SPLITS + 1))
+    for folder in folders if len(folders) <= MOST_SPLITS else ():
+        role, rest = split_name(folder.name)
+        if role not in ("train", "test") or len(subfolders(folder)) < 2 or _has_loose_images(folder):
+            continue
+        for other in folders:
+            if other != folder and set(rest) <= set(split_name(other.name)[1]):
+                raise DataError(
+                    f"{folder} could be a split or a class, beside {other.name}; if they are splits, call "
+                    "them train, val and test, and if classes, rename it or move its images up into it"
+                )
+
+
 def folder_roles(siblings: list[File]) -> dict[File, Role]:
     """Those named for a split. A longer name needs a partner: `train_set` and `test_set`, not `test_tube`."""
     named = {folder: split_name(folder.name) for folder in siblings}
@@ -83,6 +97,10 @@ def folder_roles(siblings: list[File]) -> dict[File, Role]:
 
 def has_images(folder: File) -> bool:
     return any(is_image_name(path.name) for path in walk(folder))
+
+
+def _has_loose_images(folder: File) -> bool:
+    return any(is_image_name(child.name) for child in children(folder))
 
 
 def walk(folder: File, ancestors: frozenset[File] = frozenset()) -> Iterator[File]:

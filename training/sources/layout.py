@@ -16,6 +16,7 @@ from training.sources.folders import (
     folder_roles,
     has_images,
     images_under,
+    refuse_doubtful_split,
     split_folders,
     subfolders,
 )
@@ -81,7 +82,7 @@ def named_files(paths: Sequence[Path]) -> list[File]:
 
 def training_files(data: Path) -> list[File]:
     """As `image_files`, but without a test split."""
-    return _files(_open(data), with_test=False)
+    return _files(_open(data, "give a folder or a zip of images"), with_test=False)
 
 
 def _files(place: File, with_test: bool) -> list[File]:
@@ -96,7 +97,7 @@ def _files(place: File, with_test: bool) -> list[File]:
     return [sample.path for part in wanted for sample in part.read()]
 
 
-def _open(data: Path) -> File:
+def _open(data: Path, cure: str = "give a folder that holds a folder of images for each class") -> File:
     place = open_place(data)
     if not (place.is_dir() or (place.exists() and is_listing(place))):
         cause = "is not a folder, a zip, a CSV or COCO's JSON" if place.exists() else "does not exist"
@@ -106,8 +107,7 @@ def _open(data: Path) -> File:
             ".gz": "unpack it",
             ".7z": "unpack it",
         }
-        cure = cures.get(data.suffix.lower(), "give a folder that holds a folder of images for each class")
-        raise DataError(f"{data} {cause}; {cure}")
+        raise DataError(f"{data} {cause}; {cures.get(data.suffix.lower(), cure)}")
     return place
 
 
@@ -130,6 +130,7 @@ def _parts(place: File, with_siblings: bool) -> dict[Role, _Part]:
     for file in _listings_in(place):
         note(f"ignored {file}: the folders are the labels, unless you give that file as DATA")
     if not splits:
+        refuse_doubtful_split(place)
         return {"train": _Part(str(place), partial(class_samples, place))}
     return {
         role: _Part(str(folder), partial(_split_samples, folder, role)) for role, folder in splits.items()

@@ -93,6 +93,30 @@ def test_a_class_may_be_called_train(tmp_path):
     assert trained_on(tmp_path / "b") == [("match", "a.png"), ("training", "b.png")]
 
 
+@pytest.mark.parametrize("read", [training_splits, evaluation_samples])
+@pytest.mark.parametrize(
+    ("split", "other"),
+    [
+        ("training", "eval/cat"),
+        ("Training", "dev/cat"),
+        ("training", "unlabelled"),
+        ("testing", "learning/cat"),
+        ("train_set", "dev_set/cat"),
+    ],
+)
+def test_a_split_beside_one_of_an_unknown_name_is_not_read_as_a_class(tmp_path, read, split, other):
+    touch(tmp_path, f"{split}/cat/a.png", f"{split}/dog/b.png", f"{other}/c.png")
+    with pytest.raises(DataError, match=f"{split} could be a split or a class.*call them train, val"):
+        read(tmp_path)
+    assert len(training_files(tmp_path)) == 3  # unlabelled images have no classes to mistake
+
+
+@pytest.mark.parametrize("classes", [("bullet_train", "bus"), ("a", "b", "c", "d", "training")])
+def test_a_longer_name_or_many_neighbours_show_a_folder_of_folders_to_be_a_class(tmp_path, classes):
+    touch(tmp_path, *(f"{label}/{month}/a.png" for label in classes for month in ("may", "june")))
+    assert {label for label, _ in trained_on(tmp_path)} == set(classes)
+
+
 def test_a_lone_class_keeps_its_label_however_its_images_are_nested(tmp_path):
     touch(tmp_path, "cat/june/a.png", "cat/july/b.png")
     assert named(evaluation_samples(tmp_path)[1]) == [("cat", "b.png"), ("cat", "a.png")]
