@@ -88,7 +88,7 @@ def read_weights(path: Path, shapes: Shapes, backbone: Backbone, prefix: str = "
 
         weight, *bias = map(load, head)
         state = {ours: load(theirs).view(own[ours]) for ours, theirs in fits[0][1].items()}
-    return Weights(state, weight, bias[0] if bias else torch.zeros(len(weight)))
+    return Weights(state, weight.flatten(1), bias[0] if bias else torch.zeros(len(weight)))
 
 
 def architecture_of(backbone: Backbone) -> str:
@@ -130,11 +130,11 @@ def _prefixes(shapes: Shapes, first: str) -> list[str]:
 
 
 def _head(shapes: Shapes, names: Mapping[str, str], width: int | None = None) -> list[str] | None:
-    """The weight's name and any bias's, if what `names` leaves over is one linear layer."""
+    """The weight's name and any bias's, if what `names` leaves is a linear layer or a 1×1 convolution."""
     left = sorted(shapes.keys() - names.values(), key=lambda name: -len(shapes[name]))
     match [shapes[name] for name in left]:
-        case [(outputs, inputs), *bias] if bias in ([], [(outputs,)]) and width in (None, inputs):
-            return left
+        case [(outputs, inputs) | (outputs, inputs, 1, 1), *bias] if width in (None, inputs):
+            return left if bias in ([], [(outputs,)]) else None
     return None
 
 

@@ -139,6 +139,12 @@ def test_wrappers_and_a_head_of_another_name_change_nothing(model, backbone, tmp
     assert torch.equal(weights.bias, state["fc.bias"])
 
 
+def test_a_head_may_be_a_convolution_as_in_timms_dla_and_dpn(model, backbone, tmp_path):
+    state = model.state_dict()
+    path = save(state | {"fc.weight": state["fc.weight"][:, :, None, None]}, tmp_path / "file")
+    assert torch.equal(read_weights(path, read_shapes(path), backbone).weight, state["fc.weight"])
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [("mobilenetv2_100", "mobilenet_v2"), ("efficientnet_b0",) * 2, ("convnext_tiny",) * 2],
