@@ -6,7 +6,8 @@ from pathlib import Path
 
 from modserve.commands import Commands
 from modserve.commands.outputs import refuse_to_replace
-from modserve.commands.train import add_training_options, number, recipe_options, whole
+from modserve.commands.ranges import number, whole
+from modserve.commands.train import add_training_options, recipe_options
 from modulation.errors import ModserveError
 
 

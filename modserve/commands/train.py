@@ -2,14 +2,13 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from modserve.commands import Commands
 from modserve.commands.outputs import refuse_to_replace
+from modserve.commands.ranges import number, whole
 from modulation.errors import ModserveError
 
 # Spelled out, since importing their sources would slow every command's start. A test keeps them equal.
@@ -36,7 +35,7 @@ def register(commands: Commands) -> None:
     add("--method", choices=METHODS, metavar="NAME", help=f"{', '.join(METHODS)} (default: mad)")
     add("--preset", choices=PRESETS, help="one of the paper's schedules, which other options override")
     add("--rate", type=number(1e-9, 10), metavar="X", help="peak learning rate (default: the method's own)")
-    add("--weight-decay", type=number(0, 10), metavar="X", help="(default: the method's own)")
+    add("--weight-decay", type=number(0, 10), metavar="X", help="(default: 0, or the preset's)")
     add("--init", type=Path, default=None, metavar="BUNDLE", help="continue from this bundle")
     add("--forget", action="store_true", default=False, help="let --init lose classes that DATA lacks")
     add(
@@ -72,29 +71,6 @@ def recipe_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
     names = {field.name for field in dataclasses.fields(Recipe)}
     return {name: value for name, value in vars(arguments).items() if name in names}
-
-
-def whole(least: int, most: int) -> Callable[[str], int]:
-    """An argument type for whole numbers in a range."""
-
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and least <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most}")
-        return int(text)
-
-    return parse
-
-
-def number(least: float, most: float) -> Callable[[str], float]:
-    """An argument type for any number in a range."""
-
-    def parse(text: str) -> float:
-        with suppress(ValueError):
-            if least <= float(text) <= most:
-                return float(text)
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least:g} to {most:g}, such as 0.01")
-
-    return parse
 
 
 def _rank(text: str) -> int | None:
