@@ -1,9 +1,13 @@
 """Where training runs, and in which precision."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+from modulation.cores import usable_cores
+from training.allocator import keep_freed_memory
 from training.errors import TrainingError
 
 
@@ -19,6 +23,22 @@ def find_device(name: str) -> torch.device:
     if index >= gpus:
         raise TrainingError(f"cannot train on {name}: PyTorch sees {gpus} GPU(s); try --device auto")
     return torch.device("cuda", index)
+
+
+@contextmanager
+def training_on(device: torch.device) -> Iterator[None]:
+    """Train within the container's cores, and repeatably. Running out of memory raises TrainingError."""
+    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    if device.type == "cpu":
+        keep_freed_memory()
+    try:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            yield
+    except (MemoryError, RuntimeError) as error:
+        # torch's allocator for the CPU has no type of error of its own.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            raise TrainingError(f"{device} ran out of memory; lower --batch-size or --image-size") from error
+        raise
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

@@ -34,6 +34,12 @@ def draft_manifest(backbone: Backbone, dataset: Dataset, **fields: Any) -> Manif
         raise DataError(cause + "; rename or merge classes" * (field == "labels")) from error
 
 
+def with_scales(manifest: Manifest, scales: dict[str, float]) -> Manifest:
+    """int8 is only for the backbone's own mean and std, which the bundle of --init may not have."""
+    usable = scales and not (manifest.preprocessing.mean or manifest.preprocessing.std)
+    return manifest.model_copy(update={"int8": Int8(scales=scales) if usable else None})
+
+
 def measure(
     manifest: Manifest,
     tensors: Mapping[str, Tensor],

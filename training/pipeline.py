@@ -1,7 +1,7 @@
 """From labelled images to a bundle on disk."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -12,17 +12,17 @@ from torch import Tensor
 from modulation.adapters import RANKED
 from modulation.backbone import Backbone
 from modulation.bundle import Bundle, adapter_of, write_bundle
-from modulation.cores import usable_cores
 from modulation.engines.base import Engine
-from modulation.manifest import MAX_SIDE, Int8, Manifest, Note
+from modulation.manifest import MAX_SIDE, Manifest, Note
 from training import defaults
 from training.console import note, silence
 from training.continuation import Start
 from training.dataset import Dataset, image_sizes, open_dataset
+from training.devices import training_on
 from training.errors import TrainingError
 from training.files import require_writable, write_atomically
 from training.fitting import fit
-from training.measurement import draft_manifest, measure
+from training.measurement import draft_manifest, measure, with_scales
 from training.network import Network
 from training.recipe import Recipe
 from training.sources import training_splits
@@ -39,12 +39,13 @@ def train(
     start: Start | None = None,
     resume: bool = True,
     engine: Engine | None = None,
+    encode: Callable[[Manifest, dict[str, Tensor]], bytes] = write_bundle,
 ) -> Manifest | None:
     """Train a bundle, measure it as saved, and write it to `output`. Raises DataError or TrainingError.
 
-    Under torchrun only the first process measures and writes, and the others return None.
+    `encode` makes the file's bytes. Under torchrun only the first process measures and writes, and the
+    others return None.
     """
-    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
     checkpoint = output.parent / f"{output.name}.checkpoint"
     with ExitStack() as stack:
         # The team parts before the measuring, which may outlast its timeout.
@@ -61,7 +62,7 @@ def train(
         if not team.leads:
             return None
         manifest = measure(manifest, tensors, backbone, dataset, engine)
-    write_atomically(output, write_bundle(manifest, tensors))
+    write_atomically(output, encode(manifest, tensors))
     checkpoint.unlink(missing_ok=True)
     return manifest
 
@@ -83,7 +84,7 @@ def fit_bundle(
         f"{len(dataset.val)} validation images, on {device}"
     )
     recipe = dataclasses.replace(recipe, image_size=recipe.image_size or dataset.preprocessing.height)
-    try:
+    with training_on(device):
         recipe = defaults.complete(recipe, dataset.train, backbone, device)
         recipe = team.leaders(recipe) if team else recipe  # machines may round differently
         manifest = _draft(backbone, dataset, recipe, init)
@@ -91,14 +92,8 @@ def fit_bundle(
         network = Network(backbone, adapter_of(manifest), len(dataset.labels), device, generator)
         if init:
             network.load(init)
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-            scales = fit(network, dataset.train, recipe, generator, checkpoint=checkpoint, team=team)
-    except torch.OutOfMemoryError as error:
-        raise TrainingError(f"{device} ran out of memory; lower --batch-size or --image-size") from error
-    # int8 is only for the backbone's own mean and std, which an imported bundle may not have.
-    if scales and not (manifest.preprocessing.mean or manifest.preprocessing.std):
-        manifest = manifest.model_copy(update={"int8": Int8(scales=scales)})
-    return manifest, network.tensors()
+        scales = fit(network, dataset.train, recipe, generator, checkpoint=checkpoint, team=team)
+    return with_scales(manifest, scales), network.tensors()
 
 
 @contextmanager

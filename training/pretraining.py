@@ -4,12 +4,12 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from modulation.architectures import create_network
 from modulation.backbone import Backbone
-from modulation.bundle import read_bundle
+from modulation.bundle import read_bundle, write_bundle
 from modulation.manifest import Manifest
-from training.files import require_writable, write_atomically
 from training.pipeline import train
 from training.recipe import Recipe
 
@@ -34,15 +34,14 @@ def pretrain(
 
     Like `train`, it resumes, and under torchrun only the first process writes and returns them.
     """
-    if output.exists():  # `train` checks the folder
-        require_writable(output)
     with torch.random.fork_rng(devices=()):
         torch.manual_seed(recipe.seed)
         untrained = Backbone(architecture, create_network(architecture))
-    classifier = output.parent / f"{output.name}.bundle"
-    if manifest := train(data, classifier, untrained, recipe, device):
-        state = read_bundle(classifier.read_bytes(), untrained).state(untrained)
+
+    def as_backbone(manifest: Manifest, tensors: dict[str, Tensor]) -> bytes:
+        """The weights that were measured, which are those that a bundle holds."""
+        state = read_bundle(write_bundle(manifest, tensors), untrained).state(untrained)
         weights = {name: x.clone(memory_format=torch.contiguous_format) for name, x in state.items()}
-        write_atomically(output, safetensors.torch.save(weights, {"architecture": architecture}))
-        classifier.unlink()
-    return manifest
+        return safetensors.torch.save(weights, {"architecture": architecture})
+
+    return train(data, output, untrained, recipe, device, encode=as_backbone)
