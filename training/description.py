@@ -54,6 +54,7 @@ def facts(data: bytes) -> dict[str, str]:
     manifest, summary = read_manifest(data), summarise(data)
     labels, record = manifest.labels, dict(manifest.training)
     accuracy = _accuracy(record.pop("val_accuracy", None), record.pop("val_f1", None))
+    adaptation = {"verdict": str(record.pop("verdict"))} if "verdict" in record else {}
     more = ", ..." if len(labels) > LABELS_SHOWN else ""
     parts = {part.replace("_", " "): count for part, count in summary["parameters"].items() if count}
     return {
@@ -67,6 +68,7 @@ def facts(data: bytes) -> dict[str, str]:
         "labels": f"{len(labels)}: {', '.join(labels[:LABELS_SHOWN])}{more}",
         "images": _images(manifest.preprocessing),
         "training": ", ".join(f"{key} {value}" for key, value in record.items()) or "not recorded",
+        **adaptation,
         "temperature": f"{manifest.temperature:g}",
         "uncertain": f"below a confidence of {manifest.threshold:.3g}" if manifest.threshold else "never",
         "accuracy": accuracy,

@@ -12,24 +12,22 @@ from torch import Tensor
 from modulation.adapters import make_adapter
 from modulation.backbone import Backbone
 from modulation.bundle import Bundle, adapter_of, read_bundle, write_bundle
-from modulation.cores import usable_cores
-from modulation.manifest import Int8, Manifest, Note, Preprocessing
+from modulation.manifest import Manifest, Note, Preprocessing
 from modulation.quantisation import zero_points
 from training import defaults, int8
 from training.adaptation.report import write_report
 from training.adaptation.selection import Candidate, Outcome, transfer
 from training.adaptation.settings import LARGEST_SIZE, Transfer, source_epochs
 from training.adaptation.survey import batches
-from training.allocator import keep_freed_memory
 from training.console import note
 from training.continuation import Start
 from training.dataset import Dataset, image_sizes, open_dataset, open_unlabelled
-from training.devices import find_device
+from training.devices import find_device, training_on
 from training.errors import DataError, TrainingError
 from training.files import require_writable, write_atomically
 from training.fitting import CALIBRATION_IMAGES, learn
 from training.images import Images
-from training.measurement import draft_manifest, measure_agreement
+from training.measurement import draft_manifest, measure_agreement, with_scales
 from training.network import Network
 from training.recipe import Recipe
 from training.sources import training_files, training_splits
@@ -56,32 +54,26 @@ def adapt(
     for path in filter(None, (output, report)):
         require_writable(path)
     where = find_device(device)
-    torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
-    if where.type == "cpu":
-        keep_freed_memory()
     with open_source(source, recipe, init) as dataset, open_target(target, dataset.preprocessing) as images:
         note(
             f"{len(dataset.labels)} classes, {len(dataset.train)} source and "
             f"{len(images)} target images, on {where}"
         )
-        try:
-            with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-                recipe = complete(recipe, dataset, backbone, where, init)
-                manifest = draft(backbone, dataset, recipe)
-                network = train_source(dataset, backbone, recipe, where, init)
-                outcome = transfer(network, dataset, images, recipe, settings)
-                note(outcome.verdict)
-                kept = outcome.candidates[outcome.kept]
-                manifest, tensors = _finish(manifest, kept, backbone, images, recipe, where)
-        except torch.OutOfMemoryError as error:
-            raise TrainingError(f"{where} ran out of memory; lower --batch-size or --image-size") from error
+        with training_on(where):
+            recipe = complete(recipe, dataset, backbone, where, init)
+            manifest = draft(backbone, dataset, recipe)
+            network = train_source(dataset, backbone, recipe, where, init)
+            outcome = transfer(network, dataset, images, recipe, settings)
+            note(outcome.verdict)
+            kept = outcome.candidates[outcome.kept]
+            manifest, tensors = _finish(manifest, kept, backbone, images, recipe, where)
         record = _record(outcome, settings, dataset, images, init)
         manifest = manifest.model_copy(update={"training": manifest.training | record})
         sample = images.subset(torch.arange(min(len(images), EVIDENCE_IMAGES)))
         manifest = measure_agreement(manifest, tensors, backbone, sample)
     write_atomically(output, data := write_bundle(manifest, tensors))
     if report:
-        write_report(report, outcome, data)
+        write_report(report, outcome, output.name, data)
     return outcome
 
 
@@ -131,10 +123,9 @@ def complete(
     epochs = recipe.epochs or source_epochs(recipe.batches(len(dataset.train)))
     recipe = dataclasses.replace(recipe, epochs=epochs, image_size=dataset.preprocessing.height)
     if init:
-        old = init.manifest
-        recipe = dataclasses.replace(Start(init).recipe(recipe), method="mad")
-        if old.method != "mad":  # it has no α, which starts as all ones at any rank
-            recipe = dataclasses.replace(recipe, rank=Recipe.rank)
+        # The other methods have no α, which starts as all ones at any rank.
+        rank = init.manifest.rank if init.manifest.method == "mad" else recipe.rank
+        recipe = dataclasses.replace(Start(init).recipe(recipe), method="mad", rank=rank)
     return defaults.complete(recipe, dataset.train, backbone, device)
 
 
@@ -182,7 +173,7 @@ def _finish(
     # Rounding is not balanced: that nudges the filters, and no label could show what the nudges cost.
     scales = int8.calibrate(network, batches(network, sample, recipe.batch_size)) if has_int8 else {}
     manifest = calibrate(manifest, torch.empty(0, len(manifest.labels)), torch.empty(0))
-    return manifest.model_copy(update={"int8": Int8(scales=scales) if scales else None}), network.tensors()
+    return with_scales(manifest, scales), network.tensors()
 
 
 def _record(

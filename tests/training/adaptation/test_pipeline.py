@@ -18,7 +18,7 @@ from modulation.engines.select import open_engine
 from modulation.synthetic import random_bundle
 from tests.backbones import random_backbone
 from training.adaptation import descent
-from training.adaptation.pipeline import adapt, open_target
+from training.adaptation.pipeline import adapt, complete, open_source, open_target
 from training.adaptation.settings import PRESETS, SOURCE, Transfer
 from training.dataset import open_dataset
 from training.errors import DataError, TrainingError
@@ -156,6 +156,14 @@ def test_a_collapse_stops_the_run_and_stays_out_of_the_bundle(sets, tiny, init, 
     assert "collapsed" in report.read_text()
 
 
+@pytest.mark.parametrize(("method", "rank"), [("mad", 4), ("bn", 2), ("head", 2)])
+def test_the_rank_is_the_users_unless_the_bundle_of_init_has_one(sets, tiny, init, method, rank):
+    start = init if method == "mad" else read_bundle(random_bundle(tiny, size=(32, 32), method=method), tiny)
+    with open_source(sets / "source", RECIPE) as dataset:
+        recipe = complete(dataclasses.replace(RECIPE, rank=2), dataset, tiny, torch.device("cpu"), start)
+    assert (recipe.method, recipe.rank) == ("mad", rank)
+
+
 def test_the_paper_preset_has_none_of_the_additions():
     paper = PRESETS["paper"]
     assert (paper.guesses, paper.information, paper.norm_rate, paper.balance) == (0, 0, 0, 0)
@@ -170,6 +178,8 @@ def test_inputs_that_cannot_work_are_refused_with_their_cause(sets, tiny, init, 
     shutil.copy(next((sets / "camera").glob("*/*")), tmp_path / "few")
     with pytest.raises(DataError, match="has 1 readable images, and adapting needs 16"):
         attempt(sets / "source", tmp_path / "few", init)
+    with pytest.raises(DataError, match="does not exist; give a folder or a zip of images"):
+        attempt(sets / "source", tmp_path / "missing", init)
     shutil.copytree(sets / "same", tmp_path / "other", ignore=shutil.ignore_patterns("3"))
     with pytest.raises(DataError, match="has the class 3; give the images that the bundle was trained on"):
         attempt(tmp_path / "other", sets / "camera", init)
@@ -189,7 +199,7 @@ def test_the_command_adapts_lenet_with_the_papers_losses(sets, tmp_path, capsys)
     assert main(list(map(str, words))) == 0
     printed = capsys.readouterr()
     assert "round 4 of 6" in printed.err
-    assert re.search(r"method +rpt.*accuracy +not measured", printed.out, re.DOTALL)
+    assert re.search(r"method +rpt.*\nverdict +\w+.*accuracy +not measured", printed.out, re.DOTALL)
 
 
 @pytest.mark.parametrize(
