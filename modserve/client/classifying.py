@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from adapters_store.schemas import MAX_BATCH_IMAGES
 from modserve.answers import Classification, Failure, Prediction
 from modserve.client.access import ServerError
 from modserve.client.batches import Batch, Batches
@@ -22,7 +23,6 @@ from modulation.manifest import MAX_CLASSES, Precision
 Extra = TypeVar("Extra")
 Result = Classification | Failure
 
-MAX_BATCH_IMAGES = 256
 BATCH_IMAGES, BATCH_BYTES = 32, 8 << 20
 CONCURRENCY = 4  # the most that the chart's proxy keeps on a domain's own replica
 

@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+import re
 import ssl
 from collections.abc import Container
 from contextlib import suppress
@@ -11,7 +12,8 @@ from urllib.parse import urlencode
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from adapters_store.names import is_name, shown
+from adapters_store.errors import InvalidError
+from adapters_store.names import require_name
 from modserve.client.access import ServerError, is_loopback, key_for, server_address
 from modserve.client.retries import PASSING_FAULTS, Patience, retry_after
 from modserve.client.steps import Pause, Plan
@@ -59,13 +61,13 @@ class Session(abc.ABC):
     def _request(
         self, method: str, route: str, *names: str | int, query: dict[str, Any] | None = None, **body: Any
     ) -> httpx.Request:
-        """Each name fills one `{}` of the route. The body is httpx's `content`, `json` or `files`."""
+        """Each name fills one `things/{}` of the route. The body is httpx's `content`, `json` or `files`."""
         # Quoting would not do: servers decode %2F before they route, so a name could reach another route.
-        for name in map(str, names):
-            if not is_name(name):
-                raise ServerError(
-                    f"{shown(name)} is no name: use lower-case letters, digits, '-', '_' and '.'"
-                )
+        for kind, name in zip(re.findall(r"(\w+)s/{}", route), names, strict=True):
+            try:
+                require_name(str(name), kind)
+            except InvalidError as error:
+                raise ServerError(str(error)) from None
         given = {name: value for name, value in (query or {}).items() if value is not None}
         try:
             url = self._root + route.format(*names) + (f"?{urlencode(given)}" if given else "")

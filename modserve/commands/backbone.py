@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from modserve.commands import Commands
-from modulation.errors import BackboneError
+from modserve.commands.outputs import require_backbone_file
 
 
 def register(commands: Commands) -> None:
@@ -15,8 +15,7 @@ def register(commands: Commands) -> None:
 
 
 def _save(arguments: argparse.Namespace) -> None:
-    if arguments.output.suffix != ".safetensors":
-        raise BackboneError(f"{arguments.output} must end in .safetensors, for --backbone to see a file")
+    require_backbone_file(arguments.output)
     from modulation.backbone import load_backbone
 
     backbone = load_backbone(arguments.name)

@@ -2,22 +2,24 @@
 
 import argparse
 import json
-import sys
-from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modserve.commands import Commands
-from modserve.commands.train import whole
+from modserve.commands.outputs import require_web_page
+from modserve.commands.predictions import (
+    add_prediction_options,
+    prediction_files,
+    print_predictions,
+    shown_labels,
+)
 from modulation.errors import ModserveError
+from modulation.precisions import PRECISION_CHOICES
 from modulation.text import printable
 
 if TYPE_CHECKING:
-    from modulation.answers import Answer
     from modulation.bundle import Bundle
     from modulation.engines.base import Engine
-    from modulation.manifest import Precision, Task
-    from training.sources import File
 
 
 def register(commands: Commands) -> None:
@@ -35,7 +37,7 @@ def register(commands: Commands) -> None:
         parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
         parser.add_argument(
             "--precision",
-            choices=("auto", "fp32", "bf16", "fp16", "int8"),
+            choices=PRECISION_CHOICES,
             default="auto",
             help="(default: auto, as the server chooses)",
         )
@@ -47,70 +49,15 @@ def register(commands: Commands) -> None:
     add_prediction_options(predict)
 
 
-def add_prediction_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths", type=Path, nargs="+", metavar="PATH", help="an image, or a folder, zip or CSV of them"
-    )
-    parser.add_argument(
-        "--top-k",
-        type=whole(1, 25_000),
-        metavar="N",
-        help="labels for each image (default: 1, or 5 with --json; a multi-label answer is always whole)",
-    )
-
-
-def prediction_files(arguments: argparse.Namespace) -> list["File"]:
-    from training.errors import DataError
-    from training.sources import named_files
-
-    if not (files := named_files(arguments.paths)):
-        raise DataError(f"there are no images in {', '.join(map(str, arguments.paths))}")
-    return files
-
-
-def shown_labels(arguments: argparse.Namespace, classes: int) -> int:
-    return min(arguments.top_k or (5 if arguments.json else 1), classes)
-
-
-def print_predictions(
-    arguments: argparse.Namespace,
-    files: Sequence["File"],
-    answers: Iterable["Answer | str"],
-    precision: "Precision",
-    top_k: int,
-    task: "Task",
-) -> int:
-    """Write each file's answer, or the reason why it has none, as it comes. Returns the exit status."""
-    from training.console import note, progress
-    from training.predictions import write_csv, write_json_lines
-
-    failures = 0
-
-    def results() -> Iterator[tuple["File", "Answer | str"]]:
-        nonlocal failures
-        # On a terminal the rows themselves show progress, and a bar would garble them.
-        shown = answers if sys.stdout.isatty() else progress(answers, "classifying", len(files))
-        for file, answer in zip(files, shown, strict=True):
-            if isinstance(answer, str):
-                failures += 1
-                note(f"{file}: {answer}")
-            yield file, answer
-
-    if arguments.json:
-        write_json_lines(results(), precision, task, sys.stdout)
-    else:
-        write_csv(results(), top_k, task, sys.stdout)
-    return int(failures > 0)
-
-
 def _evaluate(arguments: argparse.Namespace) -> None:
     from training.evaluation import evaluate, evaluate_samples
     from training.files import require_writable
     from training.reports.terminal import comparison_lines, evaluation_lines
 
+    if arguments.against_backbone and not arguments.against:
+        raise ModserveError("--against-backbone is that of an older bundle; name the bundle with --against")
     if report := arguments.report:
-        if report.suffix.lower() not in (".html", ".htm"):
-            raise ModserveError(f"the report is a web page, so its name must end in .html, unlike {report}")
+        require_web_page(report)
         require_writable(report)
     engine, bundle = _open(arguments)
     old = _open_old(arguments, engine) if arguments.against else None

@@ -9,14 +9,14 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from modserve.commands import Commands
-from modserve.commands.bundles import (
+from modserve.commands.predictions import (
     add_prediction_options,
     prediction_files,
     print_predictions,
     shown_labels,
 )
-from modserve.commands.remote import add_command
-from modserve.commands.train import whole
+from modserve.commands.ranges import whole
+from modserve.commands.remote import add_command, version_number
 
 if TYPE_CHECKING:
     from modserve.client import Client
@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 def register(commands: Commands) -> None:
     parser = add_command(commands, "classify", _classify, "classify files and folders on a server", "domain")
     add_prediction_options(parser)
-    parser.add_argument("--version", type=int, metavar="N", help="(default: as the domain's traffic says)")
+    parser.add_argument(
+        "--version", type=version_number, metavar="N", help="(default: as the domain's traffic says)"
+    )
     parser.add_argument(
         "--concurrency", type=whole(1, 64), default=4, metavar="N", help="requests at once (default: 4)"
     )

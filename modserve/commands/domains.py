@@ -9,7 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modserve.commands import Commands
-from modserve.commands.remote import Columns, add_command, add_group, confirm, report, tabulate
+from modserve.commands.ranges import number
+from modserve.commands.remote import (
+    Columns,
+    add_command,
+    add_group,
+    confirm,
+    report,
+    tabulate,
+    version_number,
+)
+from modulation.errors import ModserveError
+from modulation.precisions import PRECISION_CHOICES
 
 if TYPE_CHECKING:
     from adapters_store.schemas import DomainSummary, Event, VersionStats
@@ -35,26 +46,28 @@ def register(commands: Commands) -> None:
         group, "rollback", _rollback, "end the canary, or else go back a version", "domain"
     )
     precision = add_command(group, "precision", _precision, "pin a domain's precision", "domain")
-    precision.add_argument("precision", choices=["auto", "fp32", "bf16", "fp16", "int8"])
+    precision.add_argument("precision", choices=PRECISION_CHOICES)
     download = add_command(group, "download", _download, "save a version's bundle", "domain")
-    download.add_argument("version", type=int, nargs="?", metavar="VERSION", help="default: the live one")
+    download.add_argument(
+        "version", type=version_number, nargs="?", metavar="VERSION", help="default: the live one"
+    )
     download.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="default: DOMAIN-VERSION.safetensors"
     )
     delete = add_command(group, "delete", _delete, "delete a domain, or one of its versions", "domain")
-    delete.add_argument("--version", type=int, metavar="N", help="only this version")
+    delete.add_argument("--version", type=version_number, metavar="N", help="only this version")
     delete.add_argument("-y", "--yes", action="store_true", help="do not ask")
     add_command(group, "gc", _collect, "remove stored bundles that no version refers to")
 
     for parser in (traffic, canary):
-        parser.add_argument("version", type=int, metavar="VERSION")
-    canary.add_argument("percent", type=percent, metavar="PERCENT")
+        parser.add_argument("version", type=version_number, metavar="VERSION")
+    canary.add_argument("percent", type=_percent, metavar="PERCENT")
     for parser in (push, traffic, canary, rollback):
         parser.add_argument("--force", action="store_true", help="even if labels are removed or reordered")
 
 
-def percent(text: str) -> float:
-    return float(text.removesuffix("%"))
+def _percent(text: str) -> float:
+    return number(0, 100)(text.removesuffix("%"))
 
 
 def _push(client: Client, arguments: Namespace) -> None:
@@ -158,6 +171,8 @@ def _download(client: Client, arguments: Namespace) -> None:
     version = live_version(client.domain(domain)) if arguments.version is None else arguments.version
     data = client.download(domain, version)
     path = arguments.output or Path(f"{domain}-{version}.safetensors")
+    if not arguments.output and path.exists() and path.read_bytes() != data:
+        raise ModserveError(f"{path} holds something else; choose the file to write with -o")
     path.write_bytes(data)
     report(arguments, {"path": str(path), "bytes": len(data)}, f"{path}: {len(data):,} bytes")
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from adapters_store.names import require_name
 from modserve.commands import Commands
 from modserve.commands.remote import Columns, add_command, add_group, report, tabulate
 from modulation.text import printable
@@ -52,6 +53,8 @@ def _expiry(text: str) -> datetime:
 
 
 def _create(client: Client, arguments: Namespace) -> None:
+    if arguments.tenant is not None:
+        require_name(arguments.tenant, "tenant")
     fields = {field: getattr(arguments, field) for field in ("tenant", "role", "domains", "expires", "note")}
     made = client.create_key(**fields)
     # Only the key goes to standard output, so that KEY=$(modserve keys create) works.

@@ -5,8 +5,9 @@ import dataclasses
 from pathlib import Path
 
 from modserve.commands import Commands
-from modserve.commands.train import recipe_options, whole
-from modulation.errors import BackboneError
+from modserve.commands.outputs import require_backbone_file
+from modserve.commands.ranges import whole
+from modserve.commands.train import recipe_options
 
 
 def register(commands: Commands) -> None:
@@ -32,8 +33,7 @@ def register(commands: Commands) -> None:
 
 
 def _pretrain(arguments: argparse.Namespace) -> None:
-    if arguments.output.suffix != ".safetensors":
-        raise BackboneError(f"{arguments.output} must end in .safetensors, for --backbone to see a file")
+    require_backbone_file(arguments.output)
     from modulation.backbone import load_backbone
     from training.pretraining import FROM_SCRATCH, pretrain
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
@@ -41,13 +42,25 @@ def add_command(
     shared.add_argument("--json", action="store_true", help="print JSON, one line an item")
 
     def run(arguments: argparse.Namespace) -> int | None:
-        from modserve.client import Client
+        from modserve.client import Client, ServerError
 
-        with Client(arguments.url, arguments.key) as client:
-            return action(client, arguments)
+        try:
+            with Client(arguments.url, arguments.key) as client:
+                return action(client, arguments)
+        except ServerError as error:  # the server knows the option by its name in the query
+            raise ModserveError(re.sub("with force$", "with --force", str(error))) from error
 
     parser.set_defaults(run=run)
     return parser
+
+
+def version_number(text: str) -> int:
+    """The console writes v2 for version 2."""
+    if not (match := re.fullmatch(r"[vV]?0*([1-9][0-9]{0,8})", text.strip())):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no version; give a number from `modserve domains show`"
+        )
+    return int(match[1])
 
 
 def confirm(arguments: argparse.Namespace, what: str) -> None:

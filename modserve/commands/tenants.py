@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
-from argparse import SUPPRESS, Namespace
+from argparse import SUPPRESS, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -15,7 +18,23 @@ if TYPE_CHECKING:
     from adapters_store.schemas import TenantEvent, TenantSummary, TenantView
     from modserve.client import Client
 
-QUOTAS = ("images_per_second", "domains", "stored_bytes", "keys", "history_bytes")
+
+def _size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    # pydantic reads only as far as it understands, and would take 1,000 for 1.
+    if not re.fullmatch(r"\d+(\.\d+)? ?[A-Za-z]*", text):
+        raise ValueError(text)
+    return int(TypeAdapter(ByteSize).validate_python(text))
+
+
+QUOTAS: dict[str, tuple[Callable[[str], float], str]] = {  # how each is read, and an example
+    "images_per_second": (float, "50"),
+    "domains": (int, "100"),
+    "stored_bytes": (_size, "2GB"),
+    "keys": (int, "500"),
+    "history_bytes": (_size, "2GB"),
+}
 
 
 def register(commands: Commands) -> None:
@@ -24,15 +43,13 @@ def register(commands: Commands) -> None:
     add_command(group, "show", _show, "show a tenant's quotas and use", "tenant")
     add_command(group, "history", _history, "show who limited, suspended or purged it, and when", "tenant")
     quotas = add_command(group, "set", _set, "make a tenant, or change some of its quotas", "tenant")
-    for option, kind, example in (
-        ("images-per-second", rate, 50),
-        ("domains", count, 100),
-        ("stored-bytes", size, "2GB"),
-        ("keys", count, 500),
-        ("history-bytes", size, "2GB"),
-    ):
+    for quota, (kind, example) in QUOTAS.items():
         quotas.add_argument(
-            f"--{option}", type=kind, default=SUPPRESS, metavar="N", help=f"such as {example}, or none"
+            f"--{quota.replace('_', '-')}",
+            type=partial(_quota, kind, example),
+            default=SUPPRESS,
+            metavar="N",
+            help=f"such as {example}, or none",
         )
     add_command(group, "suspend", _suspend, "refuse all of a tenant's keys", "tenant")
     add_command(group, "resume", _resume, "end a suspension", "tenant")
@@ -40,22 +57,13 @@ def register(commands: Commands) -> None:
     purge.add_argument("-y", "--yes", action="store_true", help="do not ask")
 
 
-# argparse names these in its messages: "invalid rate value".
-def rate(text: str) -> float | None:
-    return None if text == "none" else float(text)
-
-
-def count(text: str) -> int | None:
-    return None if text == "none" else int(text)
-
-
-def size(text: str) -> int | None:
-    from pydantic import ByteSize, TypeAdapter
-
-    # pydantic reads only as far as it understands, and would take 1,000 for 1.
-    if text != "none" and not re.fullmatch(r"\d+(\.\d+)? ?[A-Za-z]*", text):
-        raise ValueError(text)
-    return None if text == "none" else int(TypeAdapter(ByteSize).validate_python(text))
+def _quota(kind: Callable[[str], float], example: str, text: str) -> float | None:
+    if text.lower() == "none":
+        return None
+    with suppress(ValueError):
+        if 0 <= (value := kind(text)) < math.inf:
+            return value
+    raise ArgumentTypeError(f"{text!r} is no quota; write one such as {example}, or none")
 
 
 def _list(client: Client, arguments: Namespace) -> None:

@@ -55,7 +55,7 @@ def test_a_domain_goes_from_push_through_canary_and_rollback_to_delete(run, bund
     assert "version 1 is already live" in run("push pets", bundle(1))
     assert "version 2 is staged" in run("push pets --stage", bundle(2))
     assert "version 1, 12.5% to version 2" in run("domains canary pets 2 12.5%")
-    assert run("domains traffic pets 2") == "pets: version 2; precision auto\n"
+    assert run("domains traffic pets v2") == "pets: version 2; precision auto\n"
     assert run("domains rollback pets") == "pets: version 1; precision auto\n"
     assert run("domains precision pets fp32") == "pets: version 1; precision fp32\n"
     assert run("domains list --search pets").split("\n")[1].split() == [
@@ -75,7 +75,6 @@ def test_a_domain_goes_from_push_through_canary_and_rollback_to_delete(run, bund
     assert (tmp_path / "second").read_bytes() == bundle(2).read_bytes()
 
     assert "no version" in run("domains delete pets --version 9 --yes", fails=True)
-    run("domains delete pets --version 0 --yes", fails=True)
     run("domains delete pets --version 2 --yes")
     assert [version["version"] for version in json.loads(run("domains show pets --json"))["versions"]] == [1]
     run("domains delete pets --yes")
@@ -85,7 +84,7 @@ def test_a_domain_goes_from_push_through_canary_and_rollback_to_delete(run, bund
 
 def test_a_refused_push_names_its_cause(run, bundle, tmp_path, monkeypatch):
     run("push cars", bundle(1, "abc"))
-    assert "force" in run("push cars", bundle(2, "ab"), fails=True)
+    assert "with --force" in run("push cars", bundle(2, "ab"), fails=True)
     assert "version 2 is live" in run("push cars --force", bundle(2, "ab"))
     (tmp_path / "junk").write_bytes(bytes(20 << 20))
     assert "not a safetensors file" in run("push cars junk", fails=True)
@@ -93,6 +92,17 @@ def test_a_refused_push_names_its_cause(run, bundle, tmp_path, monkeypatch):
     assert "No such file" in run("push cars missing", fails=True)
     monkeypatch.setattr("modulation.manifest.MAX_BUNDLE_BYTES", 1000)
     assert "limit of 1,000 bytes" in run("push cars junk", fails=True)
+
+
+def test_a_download_replaces_only_a_file_that_was_named(run, bundle, tmp_path):
+    run("push owls", bundle(1))
+    trained = bundle(2).rename(tmp_path / "owls-1.safetensors")
+    assert "with -o" in run("domains download owls", fails=True)
+    assert trained.read_bytes() == bundle(2).read_bytes()
+    run("domains download owls -o", trained)
+    run("domains download owls")
+    assert trained.read_bytes() == bundle(1).read_bytes()
+    assert "free some space" in run("domains download owls -o /dev/full", fails=True)
 
 
 def test_every_page_is_fetched(run, bundle, monkeypatch):
@@ -115,7 +125,7 @@ def test_a_name_cannot_reach_another_route(run, bundle, name):
     run("push kept", bundle(1))
     staged = json.loads(run("push kept --stage --json", bundle(2)))["version"]
     refusal = run("domains delete --yes", name.format(staged), fails=True)
-    assert "is no name" in refusal
+    assert "cannot name a domain" in refusal
     assert "\x1b" not in refusal
     run("domains download kept", staged)
 

@@ -214,7 +214,7 @@ def test_eval_refuses_data_of_other_classes(run, save, tmp_path):
 def test_a_bundle_cannot_send_predict_to_a_file_or_repository(save, backbone, backbone_file, capsys):
     for name in (str(backbone_file), "hf-hub:someone/resnet18", "resnet18.safetensors"):
         path = save(backbone=BackboneId(name=name, digest=backbone.id.digest))
-        assert main(["predict", str(path), "image.png"]) == 1
+        assert main(["predict", str(path), __file__]) == 1
         assert "give it with --backbone" in capsys.readouterr().err
 
 
