@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.server import eventually
+from tests.server import eventually, png
 
 PETS = {"cat": 0.9, "dog": 0.1}
 BIRDS = {"tit": 0.9, "wren": 0.1}
@@ -60,6 +60,9 @@ def test_a_staged_version_goes_through_canary_live_and_rollback(user, server, bu
     user.confirm("Set canary")
     expect(user.row("v1")).to_contain_text("live 87.5%")
     assert traffic(server, name) == {"version": 1, "canary": {"version": 2, "percent": 12.5}}
+    expect(user.row("v2")).to_contain_text("none yet")
+    server.client.post(f"/v1/domains/{name}/classify?version=2", content=png(0))
+    expect(user.row("v2")).to_contain_text("1 image")  # with no click or reload
     user.button("End canary").click()
     user.confirm("End canary")
     expect(user.row("v2")).to_contain_text("no traffic")

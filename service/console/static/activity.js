@@ -3,10 +3,10 @@
 import { chart, WINDOW } from "./chart.js";
 import { el, fill } from "./dom.js";
 import { bytes, count, counted, duration, percent, rounded } from "./format.js";
+import { EVERY_MS, poll } from "./poll.js";
 import { Rates } from "./rates.js";
-import { bar, failure, heading, muted } from "./widgets.js";
+import { bar, heading, muted } from "./widgets.js";
 
-const EVERY_MS = 2000;
 const UNCOUNTED = "too many to count; the list of domains marks each one that is";
 
 export function activityPage({ api }, signal) {
@@ -26,20 +26,7 @@ export function activityPage({ api }, signal) {
     fill(figures, tiles(now), charts(points), memory(reading));
   }
 
-  async function watch() {
-    while (!signal.aborted) {
-      try {
-        if (!document.hidden) await read();
-        fill(outcome);
-      } catch (error) {
-        if (!outcome.firstChild) fill(outcome, failure(error));
-        fill(figures); // old figures would pass for live ones
-      }
-      await new Promise((resume) => setTimeout(resume, EVERY_MS));
-    }
-  }
-
-  watch();
+  poll(read, figures, outcome, () => fill(figures)); // old figures would pass for live ones
   const top = el("div", { class: "title" }, heading("Activity"), scope);
   return { element: el("section", { class: "page stack" }, top, outcome, figures) };
 }
@@ -55,7 +42,7 @@ function tiles(now) {
   return el(
     "dl",
     { class: "tiles" },
-    tile("Images/s", rounded(now?.images), `in ${rounded(now?.requests)} requests`),
+    tile("Images/s", rounded(now?.images), `${rounded(now?.requests)} requests/s`),
     tile("Median latency", duration(now?.median ?? null), `95% within ${duration(now?.p95 ?? null)}`),
     tile("Refused/s", rounded(now?.refused), "quota or queue full"),
     tile("Failed/s", rounded(now?.failed), "any other error"),

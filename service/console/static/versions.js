@@ -4,7 +4,8 @@ import { path } from "./api.js";
 import { changesTo } from "./changes.js";
 import { el, fill } from "./dom.js";
 import { bytes, count, counted, percent } from "./format.js";
-import { badge, button, failure, muted, table, when } from "./widgets.js";
+import { poll } from "./poll.js";
+import { badge, button, muted, table, when } from "./widgets.js";
 
 const LABELS_IN_MIX = 3;
 
@@ -47,20 +48,15 @@ export function versionsTab({ api }, domain, { manages, changed, deleted }) {
   }
 
   async function showUse() {
-    try {
-      const stats = await api.get(path`v1/admin/domains/${domain.domain}/stats`);
-      for (const use of stats.versions)
-        if (uses.has(use.version)) fill(uses.get(use.version), behaviour(use));
-    } catch (error) {
-      fill(outcome, failure(error));
-    }
+    const stats = await api.get(path`v1/admin/domains/${domain.domain}/stats`);
+    for (const use of stats.versions) if (uses.has(use.version)) fill(uses.get(use.version), behaviour(use));
   }
 
   fill(body, domain.versions.toReversed().map(versionRow));
   const note = "Accuracy is what the bundle records of its validation images.";
   if (!manages) return el("div", { class: "stack" }, element, muted(note));
 
-  showUse();
+  poll(showUse, element, outcome);
   const rollBack = button(
     canary ? "End canary" : "Roll back",
     async () => changed(await changes.rollBack()),
@@ -74,7 +70,7 @@ export function versionsTab({ api }, domain, { manages, changed, deleted }) {
   });
   const foot = el(
     "div",
-    { class: "tools" },
+    { class: "tools foot" },
     muted(`${note} Answers are one replica's, since it started.`),
     remove,
   );
