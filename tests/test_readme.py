@@ -17,10 +17,11 @@ def test_the_readmes_commands_go_from_photos_to_a_canary_and_back(tmp_path):
         unavailable("there is no .venv: run scripts/setup")
     for name in ("scripts", ".venv", "pyproject.toml", "requirements.txt", "requirements-dev.txt"):
         (tmp_path / name).symlink_to(ROOT / name)
-    for seed in range(16):
+    for seed in range(20):
         label, colour = ("robin", "red") if seed % 2 else ("parrot", "green")
-        (tmp_path / "birds" / label).mkdir(parents=True, exist_ok=True)
-        draw_tinted(tmp_path / "birds" / label / f"{seed}.png", [colour], seed)
+        folder = tmp_path / ("birds" if seed < 16 else "held-out") / label
+        folder.mkdir(parents=True, exist_ok=True)
+        draw_tinted(folder / f"{seed}.png", [colour], seed)
     draw_tinted(tmp_path / "robin.jpg", ["red"], 99)
     port = free_port()
     env = {name: value for name, value in os.environ.items() if not name.startswith("MODSERVE_")}
