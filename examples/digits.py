@@ -8,19 +8,17 @@ For a server elsewhere, set MODSERVE_URL and MODSERVE_KEY. The digits are the UC
 C. Kaynak, as scikit-learn ships it.
 """
 
-import os
 import shlex
 import sys
 import tempfile
 from pathlib import Path
 
-import httpx
 import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from modserve import Client
 from modserve.cli import main as command_line
-from modserve.home import admin_key_path
 
 TRAIN, TEST = 1000, 100
 
@@ -42,17 +40,14 @@ def save_digits(folder: Path) -> None:
 
 
 def classify(files: list[Path]) -> None:
-    url = os.environ.get("MODSERVE_URL") or "http://127.0.0.1:8000"
-    key = os.environ.get("MODSERVE_KEY") or admin_key_path().read_text().strip()
-    print(f"\nPOST {url}/v1/domains/digits/classify")
+    print("\nFrom Python:")
     right = 0
-    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, trust_env=False) as client:
+    with Client() as client:
         for index, file in enumerate(files):
-            response = client.post("/v1/domains/digits/classify", content=file.read_bytes())
-            best = response.raise_for_status().json()["predictions"][0]
-            right += best["label"] == file.parent.name
+            best = client.classify("digits", file).predictions[0]
+            right += best.label == file.parent.name
             if index % 20 == 0:
-                print(f"{file.parent.name}/{file.name}: {best['label']}, score {best['score']:.2f}")
+                print(f"{file.parent.name}/{file.name}: {best.label}, score {best.score:.2f}")
     print(f"{right} of {len(files)} unseen digits are right")
 
 
