@@ -5,8 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-Precision = Literal["fp32", "bf16", "fp16", "int8"]
-PrecisionChoice = Literal["auto", Precision]
+from modulation.precisions import Precision as Precision
+from modulation.precisions import PrecisionChoice as PrecisionChoice
+
 Method = Literal[
     "mad",
     "head",
