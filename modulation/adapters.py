@@ -289,4 +289,5 @@ def _on_centre(alpha: Tensor, conv: Conv, elsewhere: float) -> Tensor:
 def _bits(parameters: Parameters) -> Tensor:
     """The mask as zeros and ones. Gradients pass straight through to its scores."""
     scores = parameters[MASK]
-    return (scores > 0) + (scores - scores.detach())
+    bits = scores.detach().sign().clamp_min_(0)
+    return bits + (scores - scores.detach()) if scores.requires_grad else bits

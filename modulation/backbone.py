@@ -44,6 +44,7 @@ class Backbone:
             for field, key in norm.keys.items():
                 place = NORM_FIELDS.index(field), norm.span
                 self.norms[place], self.has_norm[place] = state[key].flatten(), True
+        self.absent_norms = int(self.has_norm.logical_not().sum())
         self.eps = torch.cat([torch.full((n.width,), n.eps) for n in self.plan.norms])
         # [3], in pixel levels
         self.mean = 255 * torch.tensor(self.config["mean"])
@@ -87,7 +88,7 @@ def load_backbone(source: str) -> Backbone:
             raise BackboneError(f"{source} names no architecture; write the file with `modserve backbone`")
         network, state = create_network(name, head=True), safetensors.torch.load_file(source)
         if state.keys() != network.state_dict().keys():
-            network = create_network(name)  # one from `modserve pretrain` has no head
+            network.reset_classifier(0)  # type: ignore[operator]  # one from `modserve pretrain` has no head
         network.load_state_dict(state)
         return Backbone(name, network)
     except (OSError, RuntimeError, ValueError, SafetensorError) as error:

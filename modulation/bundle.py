@@ -177,7 +177,9 @@ def read_bundle(data: bytes, backbone: Backbone) -> Bundle:
     layout, norms = _layout(manifest, backbone), backbone.norms
     parameters = _take(found, layout.parameters, "F16")
     masks = _take(found, _packed(layout.masks), "U8")
-    if layout.norms:
+    if layout.norms and not backbone.absent_norms:
+        norms = _take(found, layout.norms, "F32").view(norms.shape)
+    elif layout.norms:
         norms = torch.from_numpy(norms.numpy().copy())
         norms.numpy()[backbone.has_norm.numpy()] = _take(found, layout.norms, "F32").numpy()
     head = _take(found, layout.head, "F16")
@@ -187,7 +189,7 @@ def read_bundle(data: bytes, backbone: Backbone) -> Bundle:
         raise BadBundleError("the bundle has a negative BatchNorm variance")
     # Each label, scale and note becomes a Python object, many times the size of its JSON.
     objects = 8 * len(manifest.model_dump_json()) + 64 * len(manifest.labels)
-    nbytes = len(data) + objects + 4 * int(backbone.has_norm.numel() - backbone.has_norm.count_nonzero())
+    nbytes = len(data) + objects + 4 * backbone.absent_norms
     return Bundle(manifest, hashlib.sha256(data).hexdigest(), nbytes, parameters, norms, head, masks)
 
 
@@ -219,8 +221,10 @@ def _packed(masks: Shapes) -> Shapes:
 
 def _scores(packed: Tensor, shape: Sequence[int]) -> Tensor:
     """Scores with a mask's bits for their signs, near enough to zero for training to go on."""
-    bits = packed[:, None] >> torch.arange(7, -1, -1, dtype=torch.uint8, device=packed.device) & 1
-    return bits.flatten()[: math.prod(shape)].view(*shape).float().sub_(0.5).mul_(2 * MASK_START)
+    every_byte = torch.arange(256, device=packed.device)[:, None]
+    bits = every_byte >> torch.arange(7, -1, -1, device=packed.device) & 1
+    scores = (bits - 0.5).mul_(2 * MASK_START).index_select(0, packed.int())
+    return scores.flatten()[: math.prod(shape)].view(*shape)
 
 
 def _split(flat: Tensor, sizes: list[int]) -> Sequence[Tensor]:

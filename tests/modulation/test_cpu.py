@@ -6,10 +6,13 @@ import platform
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
 
 from modulation.backbone import Backbone, load_backbone
 from modulation.engines.base import Work
-from modulation.engines.cpu import layouts, onednn
+from modulation.engines.cpu import kernels, layouts, onednn
 from modulation.engines.cpu.engine import CpuEngine
 from modulation.engines.cpu.int8 import Int8Path
 from modulation.engines.cpu.packing import Packing
@@ -41,13 +44,33 @@ def test_any_packed_order_is_written_whole_and_rounded_as_torch_rounds(dtype):
         torch.tensor(random.normal(size=shape) * 9).float(),
         torch.tensor(random.normal(size=shape[:2])).float(),
     )
-    packing, memory = Packing(order, shape, dtype), np.full(len(order) * dtype.itemsize, 0x55, np.uint8)
+    packing, memory = Packing(order, shape, dtype), np.full((2, len(order) * dtype.itemsize), 0x55, np.uint8)
+    g = f * alpha[:, :, None, None]
+    weights = (g.round() if dtype == torch.int8 else g).to(dtype)
 
-    packing.write(alpha.numpy(), packing.arrange(f), memory)
+    packing.write(alpha.numpy(), packing.arrange(f), memory[0])
+    packing.place(weights, memory[1])
 
-    g = torch.cat([(f * alpha[:, :, None, None]).flatten(), torch.zeros(1)])
-    expected = (g.round() if dtype == torch.int8 else g).to(dtype)[order]
-    assert torch.equal(torch.from_numpy(memory).view(dtype), expected)
+    expected = torch.cat([weights.flatten(), torch.zeros(1, dtype=dtype)])[order]
+    assert torch.equal(torch.from_numpy(memory).view(dtype), expected.expand(2, -1))
+
+
+def test_int8_levels_span_each_channel_and_carry_the_sign_of_its_gain():
+    g = np.array([[0.5, -2, 1.2], [0.5, -2, 1.2], [0, 0, 0]], np.float32)
+    levels, scales = np.empty((3, 3), np.int8), np.empty(3, np.float32)
+    kernels.round_to_levels(g, np.array([3, -1, 1], np.float32), scales, levels)
+    assert levels.tolist() == [[16, -63, 38], [-16, 63, -38], [0, 0, 0]]
+    np.testing.assert_allclose(scales, [6 / 63, 2 / 63, 1e-30], rtol=1e-6)
+
+
+@given(*[st.tuples(st.integers(1, 4), st.integers(1, 4))] * 2, st.booleans(), st.integers(1, 40))
+def test_levels_are_pooled_as_torch_pools_them(kernel, stride, padded, channels):
+    x = np.random.default_rng(0).integers(0, 256, (2, 7, 9, channels), np.uint8)
+    window = kernel, stride, tuple(side // 2 * padded for side in kernel)
+    expected = functional.max_pool2d(torch.tensor(x).permute(0, 3, 1, 2).float(), *window).permute(0, 2, 3, 1)
+    y = np.full(expected.shape, 255, np.uint8)
+    kernels.max_pool_levels(x, *window, y)
+    np.testing.assert_array_equal(y, expected)
 
 
 @pytest.mark.parametrize("family", ["resnet", "densenet"])
@@ -160,9 +183,10 @@ def test_new_domains_take_slots_allocated_ahead_and_keep_their_own_answers(tiny)
     assert engine.caches()["slots"].entries == 6
 
 
-def test_past_the_budget_for_layouts_onednn_packs_the_same_filters(tiny, engine, monkeypatch):
+@pytest.mark.parametrize("method", ["mad", "finetune"])
+def test_past_the_budget_for_layouts_onednn_packs_the_same_filters(tiny, engine, monkeypatch, method):
     monkeypatch.setattr(layouts, "BUDGET_IN_BACKBONES", 0)
     frugal = CpuEngine(tiny, [Int8Path(tiny), FusedPath(tiny, "fp32")], 0)
-    batch = [work(tiny, 0, precision) for precision in frugal.precisions]
+    batch = [work(tiny, 0, precision, method=method) for precision in frugal.precisions]
     for output, expected in zip(frugal.run(batch, alone=False), engine.run(batch, alone=False), strict=True):
         np.testing.assert_array_equal(output.logits, expected.logits)

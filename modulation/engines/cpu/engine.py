@@ -132,8 +132,9 @@ class CpuEngine(Engine):
         """Set the calling thread's OpenMP team. torch.set_num_threads would also drop oneDNN's caches."""
         # torch sizes a new thread's team on its first such call, so this comes first.
         before = torch.get_num_threads()
-        for library in self._openmp.lib_controllers:
-            library.set_num_threads(count)
+        if count != before:
+            for library in self._openmp.lib_controllers:
+                library.set_num_threads(count)
         return before
 
 

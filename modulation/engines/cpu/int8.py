@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modulation.adapters import Adapter, Parameters
 from modulation.backbone import Backbone
 from modulation.engines.concat import channel_rows
 from modulation.engines.cpu import kernels, onednn
@@ -30,18 +29,9 @@ class Int8Path(FusedPath):
         self.bias_dtype = torch.float32
         self._zeros = zero_points(backbone.plan)
         convs = backbone.plan.convs
-        self._peaks = {name: _peaks(f).numpy() for name, f in backbone.filters.items()}
+        self._peaks = {name: f.abs().amax((2, 3)).numpy() for name, f in backbone.filters.items()}
         self._weight_zeros = {conv.name: torch.zeros(conv.width, dtype=torch.long) for conv in convs}
         self._mean_colour = backbone.mean.round().byte().numpy()
-
-    def prepare(self, conv: Conv, adapter: Adapter, parameters: Parameters, slot: Slot) -> None:
-        super().prepare(conv, adapter, parameters, slot)
-        if conv.is_stem:
-            packed = slot.layout.filters[conv.name]
-            assert packed is not None
-            levels = packed.packing.read(slot.memory[conv.name])
-            response = levels.sum((2, 3), np.float32) @ self.backbone.mean.numpy()
-            slot.biases[conv.name].sub_(torch.from_numpy(response) * slot.scales[conv.name])
 
     def run(self, pixels: Tensor, slot: Slot, pause: Pause) -> Tensor:
         images = Levels(pixels.permute(0, 3, 1, 2))
@@ -49,13 +39,26 @@ class Int8Path(FusedPath):
             images, lambda step, inputs: self._quantised(step, inputs, slot), pause
         ).values()
 
-    def _taps(self, conv: Conv, f: Tensor) -> Tensor:
-        return (f / _peaks(f).clamp_min(1e-30)[:, :, None, None]).mul_(TAP_LEVELS).round_().short()
+    def _folded(self, conv: Conv, g: Tensor, slot: Slot) -> Tensor:
+        name, weights = conv.name, g.numpy()
+        if conv.is_stem:
+            weights = weights / self.backbone.std.numpy()[:, None, None]
+        levels, scales = np.empty(conv.shape, np.int8), slot.scales[name].numpy()
+        rows = np.ascontiguousarray(weights).reshape(conv.width, -1)
+        kernels.round_to_levels(rows, slot.gains[name].numpy(), scales, levels.reshape(rows.shape))
+        if conv.is_stem:
+            bias = slot.biases[name].numpy()
+            bias -= scales * (levels.sum((2, 3), np.float32) @ self.backbone.mean.numpy())
+        return torch.from_numpy(levels)
 
-    def _multiplier(self, conv: Conv, alpha: Tensor, f: Tensor, slot: Slot) -> Array:
-        name, multiplier = conv.name, (alpha / self.backbone.std if conv.is_stem else alpha).numpy()
-        peaks = self._peaks[name] if f is self.backbone.filters[name] else _peaks(f).contiguous().numpy()
-        kernels.spread_over_levels(multiplier, peaks, slot.gains[name].numpy(), slot.scales[name].numpy())
+    def _taps(self, conv: Conv) -> Tensor:
+        peaks = torch.from_numpy(self._peaks[conv.name]).clamp_min(1e-30)
+        return (self.backbone.filters[conv.name] / peaks[:, :, None, None]).mul_(TAP_LEVELS).round_().short()
+
+    def _multiplier(self, conv: Conv, alpha: Tensor, slot: Slot) -> Array:
+        name, multiplier = conv.name, alpha.numpy()
+        gains, scales = slot.gains[name].numpy(), slot.scales[name].numpy()
+        kernels.spread_over_levels(multiplier, self._peaks[name], gains, scales)
         return multiplier
 
     def _as_run(self, conv: Conv, size: Pair) -> tuple[Conv, Pair]:
@@ -80,7 +83,6 @@ class Int8Path(FusedPath):
             case MaxPool() if not x.tensor.is_floating_point():
                 window = step.kernel, step.stride, step.padding
                 y = _image_levels(len(x.tensor), output_size(x.tensor.shape[2:], *window), x.tensor.shape[1])
-                y.fill(0)
                 kernels.max_pool_levels(x.tensor.permute(0, 2, 3, 1).contiguous().numpy(), *window, y)
                 return Levels(_as_tensor(y), x.scale, x.zero)
         return Levels(self._step(step, [value.values() for value in inputs], slot))
@@ -104,10 +106,6 @@ class Int8Path(FusedPath):
         canvas.reshape(-1, 3 * size[1])[:] = np.tile(self._mean_colour, size[1])
         canvas[:, top : top + height, left : left + width] = images.permute(0, 2, 3, 1).numpy()
         return unpadded, Levels(_as_tensor(canvas))
-
-
-def _peaks(f: Tensor) -> Tensor:
-    return f.abs().amax((2, 3))
 
 
 def _image_levels(images: int, size: tuple[int, ...], channels: int) -> Array:

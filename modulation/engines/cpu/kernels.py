@@ -32,7 +32,8 @@ def _to_bf16(value: np.float32) -> np.uint16:
 
 @_inline
 def _to_int8(value: np.float32) -> np.int8:
-    return np.int8(np.int32(np.rint(value)))
+    # No value is out of range, but x86 narrows with saturation in a quarter of the instructions.
+    return np.int8(min(max(np.int32(np.rint(value)), np.int32(-128)), np.int32(127)))
 
 
 def _modulator(convert: Callable[[Any], Any]) -> Callable[..., None]:
@@ -68,24 +69,49 @@ modulate_fp32, modulate_bf16, modulate_int8 = map(_modulator, (_to_fp32, _to_bf1
 
 
 @_kernel
-def spread_over_levels(alpha: Array, peaks: Array, gains: Array, scales: Array) -> None:
-    """Rescale α, [M, N], so that each output channel's largest weight lands on the last int8 level.
+def reorder(weights: Array, sources: Array, targets: Array, packed: Array) -> None:
+    """Fill each run of `packed` with the weights at its sources, and with zeros where those are -1."""
+    for run in range(len(targets)):
+        target = targets[run]
+        for j in range(RUN):
+            source = sources[run, j]
+            packed[target, j] = weights[np.uint32(source)] if source >= 0 else 0
 
-    `peaks` is max|f| over the taps. `scales`, [M], receives the step between levels times BatchNorm's gain.
+
+@_inline
+def _levels_per_unit(row: Array, gains: Array, scales: Array, m: int) -> float:
+    """What puts the largest of channel m's weights on the last int8 level, with the sign of its gain.
+
+    `scales` receives the step between levels times the size of BatchNorm's gain.
     """
-    bits = alpha.view(np.int32)
-    for m in range(alpha.shape[0]):
-        for n in range(alpha.shape[1]):
-            alpha[m, n] *= peaks[m, n]
-        largest = np.int32(0)
-        for n in range(alpha.shape[1]):
-            # Magnitudes have the same order as integers, whose maximum vectorises.
-            largest = max(largest, np.int32(bits[m, n] & 0x7FFFFFFF))
-        step = max(float(np.int32(largest).view(np.float32)), 1e-30) / WEIGHT_LEVELS
-        scales[m] = max(step * abs(gains[m]), 1e-30)
-        factor = np.float32(np.sign(gains[m]) / (step * TAP_LEVELS))
-        for n in range(alpha.shape[1]):
-            alpha[m, n] *= factor
+    largest = np.int32(0)
+    for n in range(len(row)):
+        # Magnitudes have the same order as integers, whose maximum vectorises.
+        largest = max(largest, np.int32(np.float32(row[n]).view(np.int32) & 0x7FFFFFFF))
+    step = max(float(np.int32(largest).view(np.float32)), 1e-30) / WEIGHT_LEVELS
+    scales[m] = max(step * abs(gains[m]), 1e-30)
+    return float(np.sign(gains[m]) / step)
+
+
+@_kernel
+def spread_over_levels(alpha: Array, peaks: Array, gains: Array, scales: Array) -> None:
+    """Rescale α, [M, N], so that times the int16 taps it gives levels. `peaks` is max|f| over the taps."""
+    for m in range(len(alpha)):
+        row = alpha[m]
+        for n in range(len(row)):
+            row[n] *= peaks[m, n]
+        factor = np.float32(_levels_per_unit(row, gains, scales, m) / TAP_LEVELS)
+        for n in range(len(row)):
+            row[n] *= factor
+
+
+@_kernel
+def round_to_levels(g: Array, gains: Array, scales: Array, levels: Array) -> None:
+    """A whole filter, [M, N · K · K], in int8."""
+    for m in range(len(g)):
+        factor = np.float32(_levels_per_unit(g[m], gains, scales, m))
+        for n in range(g.shape[1]):
+            levels[m, n] = _to_int8(g[m, n] * factor)
 
 
 @_kernel
@@ -103,15 +129,28 @@ def normalise_to_levels(x: Array, scale: Array, shift: Array, step: float, level
 def max_pool_levels(
     x: Array, kernel: tuple[int, int], stride: tuple[int, int], padding: tuple[int, int], y: Array
 ) -> None:
-    """Max pooling of uint8 [B, H, W, C] into a zeroed y."""
-    for image in range(y.shape[0]):
+    """Max pooling of uint8 [B, H, W, C]: down the rows, then across them, each in one long loop."""
+    images, height, width, channels = x.shape
+    rows = x.reshape(images, height, width * channels)
+    tallest = np.zeros((width + 2 * padding[1]) * channels, np.uint8)  # no level is below the padding's 0
+    inside = tallest[padding[1] * channels :][: width * channels]
+    widest = np.empty(len(tallest) - (kernel[1] - 1) * channels, np.uint8)
+    for image in range(images):
         for row in range(y.shape[1]):
             top = row * stride[0] - padding[0]
+            inside[:] = 0
+            for i in range(max(top, 0), min(top + kernel[0], height)):
+                _raise_to(inside, rows[image, i])
+            widest[:] = 0
+            for j in range(kernel[1]):
+                _raise_to(widest, tallest[j * channels :])
             for column in range(y.shape[2]):
-                left = column * stride[1] - padding[1]
-                best = y[image, row, column]
-                for i in range(max(top, 0), min(top + kernel[0], x.shape[1])):
-                    for j in range(max(left, 0), min(left + kernel[1], x.shape[2])):
-                        pixel = x[image, i, j]
-                        for c in range(len(best)):
-                            best[c] = max(best[c], pixel[c])
+                first = np.uint64(column * stride[1] * channels)
+                for c in range(np.uint64(channels)):
+                    y[image, row, column, c] = widest[first + c]
+
+
+@_inline
+def _raise_to(best: Array, values: Array) -> None:
+    for i in range(len(best)):
+        best[i] = max(best[i], values[i])

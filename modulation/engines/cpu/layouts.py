@@ -95,8 +95,7 @@ class Layouts:
         return Layout(_identity(orders), sum(nbytes for _, nbytes in orders), filters, calls)
 
     def _filter(self, conv: Conv, extent: Pair, order: bytes) -> PackedFilter | None:
-        # The stem is tiny, and int8 reads its weights back through its packing.
-        if (conv.name, order) not in self._filters and (self._room > 0 or conv.is_stem):
+        if (conv.name, order) not in self._filters and self._room > 0:
             if order not in self._packings:
                 sources = learn_order(conv, self._dtype, extent)
                 blank = onednn.pack(conv, torch.zeros(conv.shape, dtype=self._dtype), extent)

@@ -62,9 +62,10 @@ class Levels:
         self.tensor, self.scale, self.zero = tensor, scale, zero
 
     def values(self) -> Tensor:
-        return (
-            self.tensor if self.tensor.is_floating_point() else (self.tensor.float() - self.zero) * self.scale
-        )
+        if self.tensor.is_floating_point():
+            return self.tensor
+        levels = self.tensor.float()
+        return (levels.sub_(self.zero) if self.zero else levels).mul_(self.scale)
 
 
 def convolve_int8(

@@ -47,7 +47,7 @@ class Packing:
 
     def __init__(self, order: Array, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self._writer, self._element = _WRITERS[dtype]
-        self._shape, self._length = shape, len(order)
+        self._length = len(order)
         runs = np.pad(order, (0, -len(order) % RUN), constant_values=-1).reshape(-1, RUN)
         pairs = runs.clip(0) // (shape[2] * shape[3])  # indices into α; padding has f = 0, so any will do
         # int8 layouts keep four input channels together, which can then be gathered as one 16-byte number.
@@ -60,7 +60,7 @@ class Packing:
         relative = pairs[first] - bases[:, None]
         distinct, patterns = _distinct_rows(relative)
         targets = group_of.argsort(kind="stable")
-        self._sources, self._targets = runs[targets], targets
+        self._sources = runs[targets]
         # Unsigned indices spare the kernel a test for negative ones.
         recipe = bases, patterns, relative[distinct], np.bincount(group_of).cumsum(), targets
         self._recipe = [part.astype(np.uint32) for part in recipe]
@@ -73,19 +73,21 @@ class Packing:
 
     def write(self, alpha: Array, taps: Array, memory: Array) -> None:
         """Overwrite every byte of a packed filter's memory with α, fp32 [M, N], times arranged taps."""
+        self._fill(memory, self._writer, alpha.reshape(-1).view(self._unit), *self._recipe, taps)
+
+    def place(self, weights: Tensor, memory: Array) -> None:
+        """The same with finished weights, of the packed type and in their own shape."""
+        flat: Array = weights.flatten().view(torch.uint8).numpy().view(self._element)
+        self._fill(memory, kernels.reorder, flat, self._sources, self._recipe[-1])
+
+    def _fill(self, memory: Array, kernel: Callable[..., None], *arguments: Array) -> None:
         packed: Array = memory.view(self._element)
         if packed.size != self._length:
             raise EngineError(f"a packed filter has {packed.size} weights where {self._length} were expected")
-        whole = packed if packed.size == taps.size else np.empty(taps.size, self._element)
-        self._writer(alpha.reshape(-1).view(self._unit), *self._recipe, taps, whole.reshape(-1, RUN))
+        whole = packed if packed.size == self._sources.size else np.empty(self._sources.size, self._element)
+        kernel(*arguments, whole.reshape(-1, RUN))
         if whole is not packed:
             packed[:] = whole[: packed.size]
-
-    def read(self, memory: Array) -> Array:
-        """A packed filter's weights, back in their own shape."""
-        weights: Array = np.empty(math.prod(self._shape) + 1, self._element)  # padding lands on the last
-        weights[self._sources] = np.resize(memory.view(self._element), self._sources.shape)[self._targets]
-        return weights[:-1].reshape(self._shape)
 
 
 def _distinct_rows(rows: Array) -> tuple[Array, Array]:

@@ -37,9 +37,8 @@ class PlainPath:
 
     def prepare(self, conv: Conv, adapter: Adapter, parameters: Parameters, slot: Slot) -> None:
         """Modulate one filter into a slot that has its BatchNorms already."""
-        g = adapter.apply(conv, self.backbone.filters[conv.name], parameters)
-        folded = g * slot.gains[conv.name][:, None, None, None]
-        slot.filters[conv.name] = folded.to(self.dtype, memory_format=torch.channels_last)
+        folded = self._folded(conv, adapter.apply(conv, self.backbone.filters[conv.name], parameters), slot)
+        slot.filters[conv.name] = folded.to(memory_format=torch.channels_last)
 
     def run(self, pixels: Tensor, slot: Slot, pause: Pause) -> Tensor:
         """uint8 [B, H, W, 3] to fp32 features, [B, D]."""
@@ -47,6 +46,10 @@ class PlainPath:
         return self.backbone.plan.run(
             images, lambda step, inputs: self._step(step, inputs, slot), pause
         ).float()
+
+    def _folded(self, conv: Conv, g: Tensor, slot: Slot) -> Tensor:
+        """The weights that are run: g with BatchNorm's gain in it, in this path's type."""
+        return g.mul(slot.gains[conv.name][:, None, None, None]).to(self.dtype)
 
     def _step(self, step: Step, inputs: list[Tensor], slot: Slot) -> Tensor:
         match step:
@@ -75,12 +78,7 @@ class FusedPath(PlainPath):
 
     def __init__(self, backbone: Backbone, precision: Precision) -> None:
         super().__init__(backbone, precision)
-        self._layouts = Layouts(
-            self.dtype,
-            4 * self._weights,
-            self._calls,
-            lambda conv: self._taps(conv, backbone.filters[conv.name]),
-        )
+        self._layouts = Layouts(self.dtype, 4 * self._weights, self._calls, self._taps)
 
     def layout(self, size: Pair) -> Layout:
         return self._layouts.of(size)
@@ -89,28 +87,28 @@ class FusedPath(PlainPath):
         return self._layouts.serves(size, images)
 
     def prepare(self, conv: Conv, adapter: Adapter, parameters: Parameters, slot: Slot) -> None:
-        name, f = conv.name, self.backbone.filters[conv.name]
-        if adapter.multiplies(conv):
-            alpha = adapter.multiplier(conv, parameters)
-        else:  # g stands in for f, and α is left with only the folding
-            alpha, f = torch.ones(conv.shape[:2]), adapter.apply(conv, f, parameters)
-        multiplier = self._multiplier(conv, alpha, f, slot)
-        if packed := slot.layout.filters[name]:
-            taps = packed.taps if adapter.multiplies(conv) else packed.packing.arrange(self._taps(conv, f))
-            packed.packing.write(multiplier, taps, slot.memory[name])
+        name, packed = conv.name, slot.layout.filters[conv.name]
+        if conv.is_stem or not adapter.multiplies(conv):  # the stem is tiny, and int8 folds more into it
+            weights = self._folded(conv, adapter.apply(conv, self.backbone.filters[name], parameters), slot)
         else:
-            folded = self._taps(conv, f) * torch.from_numpy(multiplier)[:, :, None, None]
+            multiplier = self._multiplier(conv, adapter.multiplier(conv, parameters), slot)
+            if packed:
+                packed.packing.write(multiplier, packed.taps, slot.memory[name])
+                return
+            weights = self._taps(conv) * torch.from_numpy(multiplier)[:, :, None, None]
+            weights = (weights if self.dtype.is_floating_point else weights.round()).to(self.dtype)
+        if packed:
+            packed.packing.place(weights, slot.memory[name])
+        else:
             call, size = slot.layout.calls[name]
-            slot.filters[name] = onednn.pack(
-                call, (folded if self.dtype.is_floating_point else folded.round()).to(self.dtype), size
-            )
+            slot.filters[name] = onednn.pack(call, weights, size)
 
-    def _multiplier(self, conv: Conv, alpha: Tensor, f: Tensor, slot: Slot) -> Array:
-        """What to multiply f's `_taps` by. May overwrite α."""
+    def _multiplier(self, conv: Conv, alpha: Tensor, slot: Slot) -> Array:
+        """What to multiply the `_taps` by. May overwrite α."""
         return alpha.mul_(slot.gains[conv.name][:, None]).numpy()
 
-    def _taps(self, conv: Conv, f: Tensor) -> Tensor:
-        return f
+    def _taps(self, conv: Conv) -> Tensor:
+        return self.backbone.filters[conv.name]
 
     def _as_run(self, conv: Conv, size: Pair) -> tuple[Conv, Pair]:
         """The convolution and input size that oneDNN is given."""
