@@ -2,7 +2,7 @@
 
 import argparse
 import statistics
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -22,12 +22,7 @@ SLOT_BYTES = 400 << 20
 
 
 def milliseconds(work: Callable[[], object], warm_up: int = 3, repeats: int = 20) -> float:
-    times = []
-    for _ in range(warm_up + repeats):
-        start = time.perf_counter()
-        work()
-        times.append(1000 * (time.perf_counter() - start))
-    return statistics.median(times[warm_up:])
+    return 1000 * statistics.median(timeit.repeat(work, number=1, repeat=warm_up + repeats)[warm_up:])
 
 
 def with_switches(engine: Engine, work: Work) -> float:

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -61,12 +62,7 @@ def cases(workspace: Workspace) -> Iterator[Case]:
 
 
 def median_ms(calls: Sequence[Callable[[], object]]) -> float:
-    times = []
-    for call in calls:
-        start = time.perf_counter()
-        call()
-        times.append(1000 * (time.perf_counter() - start))
-    return statistics.median(times)
+    return 1000 * statistics.median(timeit.timeit(call, number=1) for call in calls)
 
 
 def time_case(server: Server, case: Case, seconds: float, connections: int) -> dict[str, object]:
