@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.fleet import domain_names
-from benchmarks.load import Traffic, image_files, run_load
+from benchmarks.load import KEEP_MEMORY, Traffic, image_files, run_load
 from benchmarks.peers.export import export_models
 from benchmarks.servers import Server, launch
 from benchmarks.summary import summarise
@@ -22,8 +22,6 @@ from modulation.cores import usable_cores
 
 # Answers from a neighbour's weights agree with fp32 by chance alone; int8's own are far above this.
 LEAST_AGREEMENT = 0.6
-# Peers keep freed memory, as modserve does, so that a load does not wait for fresh pages.
-KEEP_MEMORY = ("env", f"MALLOC_TRIM_THRESHOLD_={1 << 30}", f"MALLOC_MMAP_THRESHOLD_={32 << 20}")
 
 
 class Setting(NamedTuple):
@@ -52,9 +50,8 @@ def peer_settings(cores: int) -> dict[str, Setting]:
 def start_peer(workspace: Workspace, setting: Setting, capacity: int) -> AbstractContextManager[Server]:
     module = f"benchmarks.peers.{setting.server.lower()}_server"
     options = "--capacity", capacity, "--streams", setting.streams, "--threads", setting.threads
-    return launch(
-        [*KEEP_MEMORY, sys.executable, "-m", module, workspace.folder / "peers", *options], "/health"
-    )
+    python = "env", *(f"{name}={value}" for name, value in KEEP_MEMORY.items()), sys.executable
+    return launch([*python, "-m", module, workspace.folder / "peers", *options], "/health")
 
 
 def model_mb(workspace: Workspace, setting: Setting) -> float:

@@ -48,7 +48,7 @@ def measure(
         runs = [
             pool.submit(run, quiet, seconds, connections=4),
             # A connection that waits sends nothing, so open enough for the queue and for slow refusals.
-            pool.submit(run, flooding, seconds, connections=256 + int(flooding.rate / 2), threads=1),
+            pool.submit(run, flooding, seconds, connections=256 + int(flooding.rate / 2), threads=4),
             # Only on a connection of its own can wrk time each refusal.
             pool.submit(run, replace(loud, rate=PROBES_A_SECOND), seconds, connections=8),
         ]

@@ -33,7 +33,6 @@ function init(args)
     file:close()
   end
   log = assert(io.open(folder .. "/log-" .. id, "w"))
-  log:setvbuf("line")
   math.randomseed(seed * 65536 + id)
   rehearsing = id == 1 -- wrk asks its first thread for one request that it never sends.
   if rate > 0 then

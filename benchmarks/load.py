@@ -1,6 +1,7 @@
 """HTTP load from wrk, with every answer kept so that it can be checked."""
 
 import itertools
+import os
 import re
 import subprocess
 import tempfile
@@ -16,6 +17,8 @@ import numpy as np
 from benchmarks.servers import Server
 
 SCRIPT = Path(__file__).with_name("load.lua")
+KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+"""Has glibc keep freed memory, so that the next request or model does not wait for fresh pages."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,9 @@ def run_load(
             *("--", name, traffic.route, str(traffic.rate / threads), str(seed)),
         ]
         start = time.time() + warm_up
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as wrk:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, env=os.environ | KEEP_MEMORY
+        ) as wrk:
             time.sleep(warm_up)
             cpu_before = server.cpu_seconds()
             time.sleep(max(0, start + seconds - time.time()))
