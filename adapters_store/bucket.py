@@ -40,7 +40,9 @@ class Bucket:
                 },
             )
         except (BaseError, ValueError) as error:
-            raise UnsuitableStoreError(f"the store's URL is unusable: {_first_line(error)}") from error
+            raise UnsuitableStoreError(
+                f"the store's URL is unusable: {_first_line(error)}; write one such as s3://bucket/prefix"
+            ) from error
 
     async def read(self, path: str, nbytes: int = 0) -> bytes | None:
         async with _deadline(READ_SECONDS) as deadline:

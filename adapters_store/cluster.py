@@ -40,15 +40,19 @@ return {'0', tostring(spare)}
 log = logging.getLogger(__name__)
 
 
+def redis_client(url: str) -> Redis:
+    """It connects on first use."""
+    try:
+        # One retry, for a pooled connection that Redis closed when it restarted.
+        client: Redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1), socket_connect_timeout=1)
+    except ValueError as error:
+        raise InvalidError("the Redis URL must be like redis://host:6379/0, or rediss:// for TLS") from error
+    return client
+
+
 class Cluster:
     def __init__(self, url: str, store_id: str, tasks: Tasks) -> None:
-        try:
-            # One retry, for a pooled connection that Redis closed when it restarted.
-            self._redis = Redis.from_url(url, retry=Retry(NoBackoff(), 1), socket_connect_timeout=1)
-        except ValueError as error:
-            raise InvalidError(
-                "the Redis URL must be like redis://host:6379/0, or rediss:// for TLS"
-            ) from error
+        self._redis = redis_client(url)
         self.connected = False  # whether notices are arriving
         self._prefix = f"modserve:{store_id}"
         self._replica = secrets.token_hex(8)

@@ -17,14 +17,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from adapters_store.bucket import Bucket
+from adapters_store.backends import open_objects
 from adapters_store.bundles import BundleCache
 from adapters_store.cleanup import Cleanup, Forgetting
 from adapters_store.cluster import Cluster
 from adapters_store.domain import Domain
 from adapters_store.domains import Domains
 from adapters_store.files import Files
-from adapters_store.folder import Folder
 from adapters_store.identity import identify
 from adapters_store.journal import Journal
 from adapters_store.keys import Keys, KeyState
@@ -45,14 +44,6 @@ class Store:
     limits: RateLimits
     cleanup: Cleanup
     cluster: Cluster | None
-
-
-def open_objects(location: str | Path) -> Objects:
-    return (
-        Bucket(location)
-        if isinstance(location, str) and "://" in location
-        else Folder(Path(location).expanduser())
-    )
 
 
 @asynccontextmanager

@@ -1,6 +1,7 @@
-"""The key that a server makes for itself when it is given none."""
+"""The admin key: the one that a server makes for itself, and what a chosen one must be."""
 
 import contextlib
+import logging
 import os
 import re
 import secrets
@@ -8,6 +9,10 @@ import tempfile
 from pathlib import Path
 
 from service.settings import StartError
+
+logger = logging.getLogger(__name__)
+
+SHORTEST = 16  # characters; wrong guesses are not throttled
 
 
 def admin_key_from(path: Path) -> str:
@@ -30,7 +35,13 @@ def admin_key_from(path: Path) -> str:
     return key
 
 
-def require_usable(key: str) -> str:
+def require_usable(key: str, loopback: bool) -> None:
+    """A short key passes, with a warning, only where no other machine can guess at it."""
+    cure = "use one from `openssl rand -hex 24`"
     if not re.fullmatch("[!-~]+", key):
-        raise StartError("the admin key has spaces or characters beyond ASCII, which a header cannot carry")
-    return key
+        raise StartError(f"the admin key has spaces or characters that a header cannot carry; {cure}")
+    if len(key) < SHORTEST:
+        weakness = f"the admin key has under {SHORTEST} characters, so it could be guessed; {cure}"
+        if not loopback:
+            raise StartError(weakness)
+        logger.warning(weakness)

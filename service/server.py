@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import gc
-import importlib
+import ipaddress
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -17,9 +16,11 @@ from typing import TYPE_CHECKING, cast
 import uvloop
 from prometheus_client import disable_created_metrics, start_http_server
 
+from adapters_store.identity import Identity
 from service.admin_key import admin_key_from, require_usable
 from service.log import Log
-from service.settings import BACKLOG, Settings, StartError
+from service.settings import Settings
+from service.startup import cannot_listen, listen, try_surroundings
 
 if TYPE_CHECKING:
     from modulation.engines.base import Engine
@@ -34,53 +35,26 @@ SLOT_SHARE = 0.3
 
 def serve(settings: Settings, admin_key_file: Path) -> None:
     """Returns after SIGTERM or SIGINT, once requests in progress are answered. Quick refusals come first."""
-    if settings.otlp_endpoint:
-        _require_traces()
-    with contextlib.closing(Log()) as log, _listen(settings.host, settings.port) as listener:
-        admin_key = require_usable(settings.admin_key or admin_key_from(admin_key_file))
+    with contextlib.closing(Log()) as log, listen(settings.host, settings.port) as listener:
         log.install(settings.log_level)
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # there is nothing to drain yet
-        engine = _open_engine(settings)
+        admin_key = settings.admin_key or admin_key_from(admin_key_file)
+        require_usable(admin_key, loopback=ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        engine = _open_engine(settings, try_surroundings(settings))
         key_file = None if settings.admin_key else admin_key_file
         uvloop.run(_run(settings, engine, listener, admin_key, key_file, log))
 
 
-def _require_traces() -> None:
-    try:
-        importlib.import_module("service.traces")
-    except ModuleNotFoundError as error:
-        packages = "opentelemetry-sdk opentelemetry-exporter-otlp-proto-http"
-        raise StartError(f"--otlp-endpoint needs OpenTelemetry; pip install {packages}") from error
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    """Connections wait in the backlog until the server is ready."""
-    _raise_file_limit()
-    try:
-        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-        both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
-    except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (")[0]
-        raise StartError(
-            f"cannot listen on {host}, port {port}: {cause}; choose another --host or --port"
-        ) from error
-
-
-def _raise_file_limit() -> None:
-    """The usual soft limit, 1,024, is fewer connections than one busy client opens."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-
-
-def _open_engine(settings: Settings) -> "Engine":
+def _open_engine(settings: Settings, store: Identity | None) -> "Engine":
     from modulation.backbone import load_backbone
     from modulation.engines.select import open_engine
 
+    backbone = load_backbone(settings.backbone)
+    if store:
+        store.require_backbone(backbone.id)
     return open_engine(
-        load_backbone(settings.backbone),
+        backbone,
         device=settings.device,
         precision=cast("PrecisionChoice", settings.precision),
         slot_bytes=int(SLOT_SHARE * (settings.cache_mb << 20)),
@@ -166,9 +140,7 @@ def _serve_metrics(core: "Core", settings: Settings, stack: contextlib.AsyncExit
     try:
         server, _ = start_http_server(settings.metrics_port, settings.host, core.metrics.everything)
     except OSError as error:
-        raise StartError(
-            f"cannot listen on --metrics-port {settings.metrics_port}: {error.strerror}"
-        ) from error
+        raise cannot_listen(settings.host, settings.metrics_port, "--metrics-port", error) from error
     stack.callback(server.server_close)
     stack.callback(server.shutdown)
     return _url(settings.host, server.server_port) + "/metrics"

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from modulation.errors import ModserveError
+from modulation.precisions import PRECISION_CHOICES
 
 T = TypeVar("T")
 
 BACKLOG = 4096  # connections that wait to be accepted
-PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 
 
 class StartError(ModserveError):
@@ -32,7 +32,7 @@ class Settings:
     cache_mb: int = _option(1024, "N", "memory for bundles and the CPU engine's slots together", least=1)
     device: str = _option("auto", "DEVICE", "auto, cpu, cuda or cuda:N")
     device_mb: int = _option(0, "N", "GPU memory for bundles and slots (default: most of it)", least=0)
-    precision: str = _option("auto", "NAME", ", ".join(PRECISIONS), choices=PRECISIONS)
+    precision: str = _option("auto", "NAME", ", ".join(PRECISION_CHOICES), choices=PRECISION_CHOICES)
     workers: int = _option(0, "N", "processes for HTTP and decoding (default: none)", least=0, most=256)
     max_body_mb: int = _option(128, "N", "the largest body of images", least=1)
     max_queue: int = _option(

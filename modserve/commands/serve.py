@@ -38,12 +38,13 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
             try:
                 values[option.name] = kind(text)
             except ValueError:
-                raise StartError(f"{variable} is {text!r}, and must be a number") from None
+                raise StartError(f"{variable} is {text!r}; use a {'whole ' * (kind is int)}number") from None
     values["store"] = values.get("store") or str(home() / "store")
     return Settings(**values)
 
 
 def _serve(arguments: argparse.Namespace) -> None:
+    settings = read_settings(arguments)
     from service.server import serve
 
-    serve(read_settings(arguments), admin_key_path())
+    serve(settings, admin_key_path())

@@ -36,8 +36,8 @@ async def test_an_unknown_scheme_is_refused(replica):
         await replica("memory:///")
 
 
-def test_the_values_that_cross_processes_need_no_torch():
-    imports = "from adapters_store import domain, errors, grant, keys, names, tenants"
+def test_the_first_checks_and_the_values_that_cross_processes_need_no_torch():
+    imports = "from adapters_store import backends, cluster, domain, errors, grant, keys, names, tenants"
     subprocess.run(
         [sys.executable, "-c", f"{imports}; import sys; assert 'torch' not in sys.modules"], check=True
     )

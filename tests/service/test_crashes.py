@@ -18,6 +18,8 @@ import pytest
 from adapters_store.errors import NotFoundError
 from adapters_store.grant import ADMIN
 from adapters_store.store import open_store
+from service.admin_key import require_usable
+from service.settings import StartError
 from tests.programs import require
 from tests.server import Server, eventually
 from tests.service.calls import classify, flat, load, refusal
@@ -120,6 +122,7 @@ def fails_with(tmp_path, *options, **env):
 
 def test_a_second_server_cannot_share_the_port(split, tmp_path):
     assert "already in use" in fails_with(tmp_path, "--port", split.port, "--workers", 2)
+    assert "another --host or --metrics-port" in fails_with(tmp_path, "--metrics-port", split.port)
     with socket.socket() as joiner:
         joiner.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         with pytest.raises(OSError, match="already in use"):
@@ -133,7 +136,21 @@ def test_a_second_server_cannot_share_the_port(split, tmp_path):
         (("--precision", "int4"), {"MODSERVE_PRECISION": "int8"}, "is 'int4'; use one of"),
         (("--workers", -1), {}, "--workers"),
         (("--admin-key", "two words"), {}, "spaces"),
+        (("--redis", "localhost:6379"), {}, "like redis://"),
+        (("--otlp-endpoint", "localhost:4318"), {}, "no HTTP URL"),
+        (("--store", "/dev/null/store"), {}, "cannot use --store: [Errno 20] Not a directory"),
+        (("--store", "ftp://127.0.0.1/store"), {}, "begins with s3://"),
     ],
 )
 def test_a_start_that_fails_says_why_in_one_line(tmp_path, options, env, cause):
+    """The backbone's file is missing too, so each is refused before that is opened."""
     assert cause in fails_with(tmp_path, *options, **env)
+
+
+def test_a_short_admin_key_is_refused_unless_the_server_is_on_loopback(caplog):
+    require_usable("k" * 16, loopback=False)
+    with pytest.raises(StartError, match="under 16 characters"):
+        require_usable("k" * 15, loopback=False)
+    assert not caplog.text
+    require_usable("k", loopback=True)
+    assert "could be guessed" in caplog.text
