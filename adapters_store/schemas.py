@@ -1,6 +1,7 @@
-"""The JSON bodies of the routes that describe and manage. The server and the client share them."""
+"""What the server and the client share: limits, and the bodies of the routes that describe and manage."""
 
 from datetime import datetime
+from typing import Generic, TypeVar
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
@@ -10,6 +11,7 @@ from adapters_store.names import NAME_PATTERN
 from adapters_store.tenants import DEFAULT_HISTORY_BYTES, DEFAULT_KEYS, TenantAction
 from modulation.manifest import PrecisionChoice, Preprocessing, Task
 
+MAX_BATCH_IMAGES = 256
 MAX_VERSION = 2**31 - 1
 MAX_QUOTA = 2**53
 
@@ -116,20 +118,32 @@ class Uploaded(BaseModel):
     live: bool
 
 
-class Event(BaseModel):
+class Act(BaseModel):
+    """Who changed something, and when."""
+
     number: int
-    action: Action
-    version: int | None
     by: str = Field(description="A key's id")
     at: datetime
+
+
+A = TypeVar("A", bound=Act)
+
+
+class Acts(BaseModel, Generic[A]):
+    events: list[A] = Field(description="Newest first")
+    next: int | None = Field(description="The `before` of the next page")
+
+
+class Event(Act):
+    action: Action
+    version: int | None
     forced: bool
     traffic: Traffic
     precision: PrecisionChoice
 
 
-class History(BaseModel):
-    events: list[Event] = Field(description="Newest first")
-    next: int | None = Field(description="The `before` of the next page")
+class History(Acts[Event]):
+    """A page of a domain's changes."""
 
 
 class VersionStats(BaseModel):
@@ -197,18 +211,14 @@ class TenantPage(BaseModel):
     next: str | None = Field(description="The `after` of the next page")
 
 
-class TenantEvent(BaseModel):
-    number: int
+class TenantEvent(Act):
     action: TenantAction
-    by: str = Field(description="A key's id")
-    at: datetime
     suspended: bool
     quotas: Quotas
 
 
-class TenantHistory(BaseModel):
-    events: list[TenantEvent] = Field(description="Newest first")
-    next: int | None = Field(description="The `before` of the next page")
+class TenantHistory(Acts[TenantEvent]):
+    """A page of a tenant's changes."""
 
 
 class Latency(BaseModel):

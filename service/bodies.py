@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from adapters_store.schemas import MAX_BATCH_IMAGES
 from modulation.errors import BadImageError, TooLargeError
 
-MAX_BATCH_IMAGES = 256
 MAX_OTHER_FIELDS = 64
 
 Model = TypeVar("Model", bound=BaseModel)

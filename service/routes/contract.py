@@ -5,9 +5,8 @@ from typing import Any
 from pydantic import BaseModel, Field
 from pydantic.json_schema import models_json_schema
 
-from adapters_store.schemas import MAX_VERSION
+from adapters_store.schemas import MAX_BATCH_IMAGES, MAX_VERSION
 from modulation.manifest import MAX_CLASSES, Precision, Task
-from service.bodies import MAX_BATCH_IMAGES
 
 MAX_TIMEOUT = 3600
 
@@ -96,6 +95,12 @@ def problems(*statuses: int, plain: bool = False) -> dict[int | str, dict[str, A
     kind, model = ("application/json", PlainError) if plain else ("application/problem+json", ProblemDetails)
     content = {kind: {"schema": reference(model)}}
     return {status: {"description": _MEANINGS[status], "content": content} for status in sorted(statuses)}
+
+
+def keyed_operation(tag: str, *statuses: int, plain: bool = False, **extra: Any) -> dict[str, Any]:
+    """The arguments of a route that needs a key and runs no engine."""
+    responses = problems(401, 403, 413, 422, 429, 503, *statuses, plain=plain) | extra.pop("responses", {})
+    return {"tags": [tag], "responses": responses, "openapi_extra": KEYED | extra}
 
 
 def engine_operation(

@@ -13,7 +13,7 @@ from adapters_store.grant import Grant, Role
 from modulation.manifest import MAX_BUNDLE_BYTES
 from service.exchange import Exchange
 from service.messages import Caller
-from service.routes.contract import BINARY, KEYED, problems
+from service.routes.contract import BINARY, keyed_operation
 
 if TYPE_CHECKING:
     from service.operations import Operations
@@ -91,28 +91,19 @@ def add_routes(app: FastAPI, operations: "Operations") -> None:
     app.router.routes += router.routes
 
 
-def _described(tag: str, *statuses: int, **extra: Any) -> dict[str, Any]:
-    responses = problems(401, 403, 413, 422, 429, 503, *statuses)
-    return {
-        "tags": [tag],
-        "responses": responses | extra.pop("responses", {}),
-        "openapi_extra": KEYED | extra,
-    }
-
-
 def _add_domain_routes(router: APIRouter, operations: "Operations") -> None:
     path = "/v1/admin/domains/{domain}"
     bundle = {"application/octet-stream": BINARY}
     unchanged = {200: {"model": schemas.Uploaded, "description": "These bytes were already live"}}
 
-    @router.get("/v1/domains", **_described("domains"))
+    @router.get("/v1/domains", **keyed_operation("domains"))
     async def list_domains(
         by: By, tenant: ForTenant = None, search: str = "", after: After = "", limit: Limit = 100
     ) -> schemas.DomainPage:
         """The domains that this key may use, by name."""
         return await operations.list_domains(by, tenant, search, after, limit)
 
-    @router.get("/v1/domains/{domain}", **_described("domains", 404))
+    @router.get("/v1/domains/{domain}", **keyed_operation("domains", 404))
     async def describe_domain(by: By, request: Request, domain: str) -> schemas.DomainView:
         """A domain's labels, versions and traffic."""
         return await domain_view(by, request, domain)
@@ -120,7 +111,7 @@ def _add_domain_routes(router: APIRouter, operations: "Operations") -> None:
     @router.post(
         f"{path}/versions",
         status_code=201,
-        **_described(
+        **keyed_operation(
             "versions", 404, 408, 409, responses=unchanged, requestBody={"required": True, "content": bundle}
         ),
     )
@@ -145,7 +136,9 @@ def _add_domain_routes(router: APIRouter, operations: "Operations") -> None:
     @router.get(
         f"{path}/versions/{{version}}",
         response_class=Response,
-        **_described("versions", 404, 409, responses={200: {"description": "The bundle", "content": bundle}}),
+        **keyed_operation(
+            "versions", 404, 409, responses={200: {"description": "The bundle", "content": bundle}}
+        ),
     )
     async def download(by: By, request: Request, domain: str, version: Number) -> Response:
         """A version's bundle, as it was uploaded."""
@@ -155,101 +148,101 @@ def _add_domain_routes(router: APIRouter, operations: "Operations") -> None:
         headers = {"content-disposition": f'attachment; filename="{domain}-{version}.safetensors"'}
         return Response(data, headers=headers, media_type="application/octet-stream")
 
-    @router.delete(f"{path}/versions/{{version}}", status_code=204, **_described("versions", 404, 409))
+    @router.delete(f"{path}/versions/{{version}}", status_code=204, **keyed_operation("versions", 404, 409))
     async def delete_version(by: By, domain: str, version: Number) -> None:
         """Remove a version that takes no traffic. Its number is never used again."""
         await operations.delete_version(by, domain, version)
 
-    @router.put(f"{path}/traffic", **_described("versions", 400, 404, 408, 409))
+    @router.put(f"{path}/traffic", **keyed_operation("versions", 400, 404, 408, 409))
     async def set_traffic(
         by: By, domain: str, traffic: schemas.NewTraffic, force: Force = False
     ) -> schemas.DomainSummary:
         """Choose the live version, and a canary."""
         return await operations.set_traffic(by, domain, traffic, force)
 
-    @router.post(f"{path}/rollback", **_described("versions", 404, 409))
+    @router.post(f"{path}/rollback", **keyed_operation("versions", 404, 409))
     async def rollback(by: By, domain: str, force: Force = False) -> schemas.DomainSummary:
         """End the canary if there is one; otherwise go back to the version that was live before."""
         return await operations.rollback(by, domain, force)
 
-    @router.put(f"{path}/precision", **_described("versions", 400, 404, 408, 409))
+    @router.put(f"{path}/precision", **keyed_operation("versions", 400, 404, 408, 409))
     async def set_precision(by: By, domain: str, pin: schemas.NewPrecision) -> schemas.DomainSummary:
         """Pin the domain's precision; `auto` removes the pin."""
         return await operations.set_precision(by, domain, pin.precision)
 
-    @router.get(f"{path}/history", **_described("versions", 404, 409))
+    @router.get(f"{path}/history", **keyed_operation("versions", 404, 409))
     async def history(by: By, domain: str, before: Before = None, limit: Limit = 100) -> schemas.History:
         """Who changed what, and when."""
         return await operations.history(by, domain, before, limit)
 
-    @router.get(f"{path}/stats", **_described("versions", 404))
+    @router.get(f"{path}/stats", **keyed_operation("versions", 404))
     async def stats(by: By, domain: str) -> schemas.Stats:
         """Each version's errors and mix of labels on this replica."""
         return await operations.stats(by, domain)
 
-    @router.delete(path, status_code=204, **_described("versions", 404, 409))
+    @router.delete(path, status_code=204, **keyed_operation("versions", 404, 409))
     async def delete_domain(by: By, domain: str) -> None:
         """Remove a domain and all its versions."""
         await operations.delete_domain(by, domain)
 
-    @router.post("/v1/admin/gc", **_described("versions"))
+    @router.post("/v1/admin/gc", **keyed_operation("versions"))
     async def collect_garbage(by: By) -> schemas.Collected:
         """Remove stored bundles that no version refers to. Safe beside uploads."""
         return await operations.collect_garbage(by)
 
 
 def _add_access_routes(router: APIRouter, operations: "Operations") -> None:
-    @router.get("/v1/key", **_described("keys"))
+    @router.get("/v1/key", **keyed_operation("keys"))
     async def own_key(by: By) -> schemas.GrantView:
         """What the calling key allows."""
         return schemas.GrantView(**asdict(by))
 
-    @router.post("/v1/admin/keys", status_code=201, **_described("keys", 400, 408))
+    @router.post("/v1/admin/keys", status_code=201, **keyed_operation("keys", 400, 408))
     async def create_key(by: By, wanted: schemas.NewKey, response: Response) -> schemas.MadeKey:
         """Make a key that is no wider than this one."""
         response.headers["cache-control"] = "no-store"
         return await operations.create_key(by, wanted)
 
-    @router.get("/v1/admin/keys", **_described("keys"))
+    @router.get("/v1/admin/keys", **keyed_operation("keys"))
     async def list_keys(
         by: By, tenant: ForTenant = None, after: After = "", limit: Limit = 100
     ) -> schemas.KeyPage:
         """The keys that this one covers, revoked ones too."""
         return await operations.list_keys(by, tenant, after, limit)
 
-    @router.delete("/v1/admin/keys/{id}", status_code=204, **_described("keys", 404))
+    @router.delete("/v1/admin/keys/{id}", status_code=204, **keyed_operation("keys", 404))
     async def revoke_key(by: By, id: str) -> None:
         """Revoke a key."""
         await operations.revoke_key(by, id)
 
-    @router.get("/v1/admin/tenants", **_described("tenants"))
+    @router.get("/v1/admin/tenants", **keyed_operation("tenants"))
     async def list_tenants(by: By, after: After = "", limit: Limit = 100) -> schemas.TenantPage:
         """All tenants, by name."""
         return await operations.list_tenants(by, after, limit)
 
-    @router.get("/v1/admin/tenants/{tenant}", **_described("tenants", 404))
+    @router.get("/v1/admin/tenants/{tenant}", **keyed_operation("tenants", 404))
     async def show_tenant(by: By, tenant: str) -> schemas.TenantView:
         """A tenant's quotas and use."""
         return await operations.show_tenant(by, tenant)
 
-    @router.get("/v1/admin/tenants/{tenant}/history", **_described("tenants", 404))
+    @router.get("/v1/admin/tenants/{tenant}/history", **keyed_operation("tenants", 404))
     async def tenant_history(
         by: By, tenant: str, before: Before = None, limit: Limit = 100
     ) -> schemas.TenantHistory:
         """Who made, limited, suspended, resumed or purged a tenant, and when."""
         return await operations.tenant_history(by, tenant, before, limit)
 
-    @router.get("/v1/admin/activity", **_described("tenants"))
+    @router.get("/v1/admin/activity", **keyed_operation("tenants"))
     async def activity(by: By, tenant: ForTenant = None) -> schemas.Activity:
         """Running totals of a tenant's requests for answers or, for an admin, of everyone's."""
         return await operations.activity(by, tenant)
 
-    @router.put("/v1/admin/tenants/{tenant}", **_described("tenants", 400, 404, 408, 409))
+    @router.put("/v1/admin/tenants/{tenant}", **keyed_operation("tenants", 400, 404, 408, 409))
     async def put_tenant(by: By, tenant: str, change: schemas.TenantChange) -> schemas.TenantView:
         """Make a tenant, set its quotas, suspend it or resume it."""
         return await operations.put_tenant(by, tenant, change)
 
-    @router.delete("/v1/admin/tenants/{tenant}", **_described("tenants", 404))
+    @router.delete("/v1/admin/tenants/{tenant}", **keyed_operation("tenants", 404))
     async def purge_tenant(by: By, tenant: str) -> schemas.Purged:
         """Erase a tenant's keys, bundles and history, for good."""
         return await operations.purge_tenant(by, tenant)

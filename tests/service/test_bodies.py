@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from adapters_store.schemas import MAX_BATCH_IMAGES
 from modulation.errors import BadImageError, TooLargeError
-from service.bodies import MAX_BATCH_IMAGES, image_file, only_source, sources
+from service.bodies import image_file, only_source, sources
 
 FILE = b"\x89PNG" + bytes(range(256)) + b"\r\n--"
 BASE64 = base64.b64encode(FILE).decode()

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 from fastapi import APIRouter, Depends, FastAPI
 
 from adapters_store.errors import ConflictError, NotFoundError
-from adapters_store.schemas import DomainSummary, DomainView, VersionView
-from service.bodies import MAX_BATCH_IMAGES
+from adapters_store.schemas import MAX_BATCH_IMAGES, DomainSummary, DomainView, VersionView
 from service.messages import Briefing
 from service.problems import Problem
-from service.routes.contract import KEYED, problems
+from service.routes.contract import keyed_operation, problems
 from service.routes.manage import By, KeyedRoute, Number, domain_view
 from service.routes.v2 import documents
 from service.routes.v2.documents import OUTPUTS, IndexEntry, TensorMetadata
@@ -127,8 +126,7 @@ def _add_model_routes(router: APIRouter, path: str, suffix: str, version: Any, b
 
 
 def _keyed(*statuses: int) -> dict[str, Any]:
-    responses = problems(401, 403, 413, 422, 429, 503, *statuses, plain=True)
-    return {"tags": TAGS, "responses": responses, "openapi_extra": KEYED}
+    return keyed_operation(TAGS[0], *statuses, plain=True)
 
 
 def _version(domain: DomainView, number: int | None) -> VersionView:

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from adapters_store.schemas import MAX_BATCH_IMAGES
 from modulation.errors import BadImageError, TooLargeError
 from modulation.image import Pixels
 from modulation.manifest import Preprocessing
-from service.bodies import MAX_BATCH_IMAGES, Source
+from service.bodies import Source
 from service.problems import Problem, described
 from service.routes.v2 import numbers
 from service.routes.v2.documents import InferenceRequest, InputTensor
