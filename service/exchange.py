@@ -24,6 +24,11 @@ GONE = 499  # never sent; nginx's name in logs and metrics for a caller who left
 _REQUEST_ID = re.compile(rb"[\w.:=/+-]{1,128}")
 
 
+def request_id(headers: dict[bytes, bytes]) -> str:
+    given = headers.get(b"x-request-id")
+    return given.decode() if given and _REQUEST_ID.fullmatch(given) else os.urandom(12).hex()
+
+
 class Exchange:
     def __init__(self, number: int, desk: Desk, scope: Scope, receive: Receive, send: Send) -> None:
         self.number = number  # the core knows the request by it
@@ -31,8 +36,7 @@ class Exchange:
         self.started = time.monotonic()
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.connection: Connection = scope["state"]["connection"]
-        given = self.headers.get(b"x-request-id", b"")
-        self.request_id = given.decode() if _REQUEST_ID.fullmatch(given) else os.urandom(12).hex()
+        self.request_id = request_id(self.headers)
         # The parser allows any number of leading zeros, and `int` does not.
         self.length = int(self.headers.get(b"content-length", b"").lstrip(b"0") or 0)
 
@@ -60,6 +64,11 @@ class Exchange:
         if scheme.lower() != "bearer":
             raise Problem(401, "send the key as `Authorization: Bearer KEY`")
         return token.strip()
+
+    @property
+    def own_headers(self) -> list[tuple[bytes, bytes]]:
+        """Those of every response."""
+        return [(b"x-request-id", self.request_id.encode()), (b"x-content-type-options", b"nosniff")]
 
     def abort(self, status: int, detail: str) -> None:
         """Cancel whatever the request waits for, here or in the core."""
@@ -106,11 +115,7 @@ class Exchange:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            message["headers"] = [
-                *message["headers"],
-                (b"x-request-id", self.request_id.encode()),
-                (b"x-content-type-options", b"nosniff"),
-            ]
+            message["headers"] = [*message["headers"], *self.own_headers]
             # A client that waits for leave to send its body will not send it now, and the parser expects it.
             if self.status == 408 or (b"expect" in self.headers and not self._body_wanted):
                 message["headers"].append((b"connection", b"close"))

@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from service.messages import Report
 from service.problems import Problem
 
 FLOOD_A_CORE_SECOND = 50  # refusals, past which verdicts are remembered
@@ -15,6 +16,15 @@ TICK_SECONDS = 0.125
 FLOOD_SECONDS = 1.0  # for which a key counts as flooding after its last verdict has lapsed
 
 
+class Repeat(NamedTuple):
+    """A refusal that is ready but for its request's id and domain."""
+
+    text: bytes  # the whole response
+    blank: bytes  # stands there for the id
+    report: Report
+    event: dict[str, Any] | None
+
+
 @dataclass(slots=True)
 class Verdict:
     """What the core said to a key a moment ago, and would only say again."""
@@ -22,6 +32,7 @@ class Verdict:
     problem: Problem
     until: float
     routes: dict[str, Any] = field(default_factory=dict)  # on which it was given, by path template
+    repeats: dict[tuple[str, int], Repeat] = field(default_factory=dict)  # by that and the id's length
 
 
 class Pace:
@@ -62,7 +73,7 @@ class Refusals:
             return
         verdict = self._verdicts.setdefault(authorization, Verdict(problem, now + problem.stands))
         if problem is not verdict.problem:
-            verdict.problem, verdict.until = problem, now + problem.stands
+            verdict.problem, verdict.until, verdict.repeats = problem, now + problem.stands, {}
         verdict.routes[route.path] = route
 
     def hold(self, now: float, repeated: bool) -> float:

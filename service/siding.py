@@ -18,8 +18,6 @@ from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import httptools
-from starlette.responses import Response
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE
 
 if TYPE_CHECKING:
     from service.connection import Connection
@@ -110,16 +108,17 @@ class Siding:
         self._selector.close()
 
     async def run(self) -> None:
-        swept = time.monotonic()
+        now = swept = time.monotonic()
         while await self._occupied.wait():
-            await asyncio.sleep(TICK_SECONDS)
+            await asyncio.sleep(now + TICK_SECONDS - time.monotonic())
             now = time.monotonic()
             # The kernel lists busy connections in the same order each time, which would starve the last.
             ready = sorted((key.data for key, _ in self._selector.select(0)), key=attrgetter("attended"))
-            for parked in ready[: self._a_tick]:
-                parked.attended = now
-                if not self._attend(parked, now):
+            for parked in self._attend(ready[: self._a_tick]):
+                # One at a time: once a verdict has lapsed, the first new refusal renews it for the rest.
+                if self._parked.get(parked.connection) is parked and self._attend([parked]):
                     self._hand_back(parked)
+                    await asyncio.sleep(0)
             if now > swept + 1:
                 swept = now
                 for parked in [p for p in self._parked.values() if now > p.since + IDLE_SECONDS]:
@@ -127,34 +126,35 @@ class Siding:
             if not self._parked:
                 self._occupied.clear()
 
-    def _attend(self, parked: _Parked, now: float) -> bool:
-        """Whether the connection stays."""
+    def _attend(self, turn: list[_Parked]) -> list[_Parked]:
+        """Returns those that cannot stay. Each step is taken for all in a row, while its code is in cache."""
+        now = time.monotonic()
+        peeked = [(parked, _peek(parked, now)) for parked in turn if not parked.owed]
+        answers = [(parked, self._refusal(parked, text, now)) for parked, text in peeked]
+        for parked, answer in answers:
+            if answer:
+                parked.connection.transport.write(answer)
+        for parked in turn:
+            parked.attended = now
+        return [parked for parked in turn if not (parked.owed and self._drop(parked))]
+
+    def _refusal(self, parked: _Parked, peeked: bytes, now: float) -> bytes | None:
+        if (end := peeked.find(b"\r\n\r\n") + 4) < 4 or not (head := Head.plain(peeked[:end])):
+            return None
+        if (length := int(head.headers.get(b"content-length", 0))) > self._max_body_bytes:
+            return None
+        if answer := self._gate.refuse_again(parked.connection, head.target, head.headers, now):
+            parked.since, parked.owed = now, end + length
+        return answer
+
+    def _drop(self, parked: _Parked) -> bool:
+        """Whether the client is still there."""
         try:
-            if not (parked.owed or self._refuse(parked, now)):
-                return False
             dropped = parked.socket.recv_into(self._sink, min(parked.owed, DROP_BYTES), _DROP)
-        except BlockingIOError:
-            return True
-        except OSError:
-            return False
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
         parked.owed -= dropped
         return dropped > 0
-
-    def _refuse(self, parked: _Parked, now: float) -> bool:
-        connection, transport = parked.connection, parked.connection.transport
-        # A client that leaves its answers unread goes back before writing pauses, so that `sent` times it.
-        if transport.is_closing() or transport.get_write_buffer_size() or now >= connection.deadline:
-            return False
-        peeked = parked.socket.recv(PEEK_BYTES, _PEEK)
-        if (end := peeked.find(b"\r\n\r\n") + 4) < 4 or not (head := Head.plain(peeked[:end])):
-            return False
-        if (length := int(head.headers.get(b"content-length", 0))) > self._max_body_bytes:
-            return False
-        if (response := self._gate.refuse_again(connection, head.target, head.headers, now)) is None:
-            return False
-        transport.write(_written(response, connection.server_state.default_headers))
-        parked.since, parked.owed = now, end + length
-        return True
 
     def _hand_back(self, parked: _Parked) -> None:
         self.remove(parked.connection)
@@ -164,6 +164,13 @@ class Siding:
             parked.connection.await_request()
 
 
-def _written(response: Response, defaults: list[tuple[bytes, bytes]]) -> bytes:
-    lines = [b"%s: %s\r\n" % header for header in (*defaults, *response.raw_headers)]
-    return b"".join([STATUS_LINE[response.status_code], *lines, b"\r\n", response.body])
+def _peek(parked: _Parked, now: float) -> bytes:
+    """The start of its next request, or nothing if the connection has to go back."""
+    connection, transport = parked.connection, parked.connection.transport
+    # A client that leaves its answers unread goes back before writing pauses, so that `sent` times it.
+    if transport.is_closing() or transport.get_write_buffer_size() or now >= connection.deadline:
+        return b""
+    try:
+        return parked.socket.recv(PEEK_BYTES, _PEEK)
+    except OSError:
+        return b""

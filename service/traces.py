@@ -9,8 +9,6 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from service.exchange import Exchange
-
 _IN_EVERY_SPAN = ("level", "event", "ms", "status")
 
 
@@ -22,11 +20,9 @@ class Traces:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, timeout=3)))
         self._tracer = self._provider.get_tracer("modserve")
 
-    def record(self, event: dict[str, Any], exchange: Exchange) -> None:
+    def record(self, event: dict[str, Any], headers: dict[bytes, bytes]) -> None:
         """One span, under the caller's `traceparent`. The event gains its trace id."""
-        carrier = {
-            name.decode("latin-1"): value.decode("latin-1") for name, value in exchange.headers.items()
-        }
+        carrier = {name.decode("latin-1"): value.decode("latin-1") for name, value in headers.items()}
         attributes = {
             f"modserve.{k}": v for k, v in event.items() if v is not None and k not in _IN_EVERY_SPAN
         }
@@ -35,10 +31,10 @@ class Traces:
             event["route"],
             propagate.extract(carrier),
             trace.SpanKind.SERVER,
-            attributes | {"http.response.status_code": exchange.status},
+            attributes | {"http.response.status_code": event["status"]},
             start_time=ended - int(event["ms"] * 1e6),
         )
-        if exchange.status >= 500:
+        if event["status"] >= 500:
             span.set_status(trace.StatusCode.ERROR)
         span.end(ended)
         event["trace_id"] = trace.format_trace_id(span.get_span_context().trace_id)

@@ -6,6 +6,7 @@ import gc
 import json
 import math
 import socket
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -103,6 +104,21 @@ async def test_a_repeated_refusal_is_the_same_as_the_first_and_is_logged_and_cou
     assert flooder.core.activity.read("loud").refused == len(flooder.events) == 5
 
 
+@pytest.mark.parametrize("path", ["/v1/domains/{}/embed", "/v1/domains/{}/hf", "/v2/models/{}/infer"])
+async def test_each_repeated_refusal_has_its_own_id_and_domain_and_its_routes_form(flooder, path):
+    def refused(domain, id):
+        return flooder.send(request(path.format(domain), flooder.keys["loud"], b"", **{"X-Request-Id": id}))
+
+    first = await refused("loud", "first")
+    parsed = flooder.front.server_state.total_requests
+    for domain, id in (("a", "one"), ("b", "two"), ("a", "a"), ("c", "a-longer-one")):
+        answer = await refused(domain, id)
+        assert answer.body == first.body | ({"request_id": id} if "request_id" in first.body else {})
+        assert answer.headers["x-request-id"] == id
+        assert (flooder.events[-1]["domain"], flooder.events[-1]["request_id"]) == (domain, id)
+    assert flooder.front.server_state.total_requests == parsed
+
+
 async def test_other_keys_and_routes_on_the_same_connection_get_their_own_answers(flooder):
     loud, quiet = flooder.keys.values()
     for status, other in (
@@ -187,6 +203,23 @@ async def test_a_busy_connection_starves_no_other_that_was_put_aside(flooder, mo
         answer = await shared.send(request("/v1/domains/quiet/classify", "guess", b""))
     assert answer.status == 401
     assert [event["status"] for event in flooder.events].index(401) < 50
+
+
+async def test_a_lapsed_verdict_is_renewed_without_parsing_every_waiting_request(flooder):
+    front, crowd = flooder.front, [Flooder() for _ in range(12)]
+    with contextlib.ExitStack() as stack:
+        for one in crowd:
+            one.reader, one.writer = await asyncio.open_connection(*flooder.writer.get_extra_info("peername"))
+            stack.callback(one.writer.close)
+            await one.send(flooder.refused(body=b""))
+        await eventually(lambda: len(front._siding._parked) == 1 + len(crowd))
+        parsed = front.server_state.total_requests
+        [verdict] = front._siding._gate.refusals._verdicts.values()
+        verdict.until = time.monotonic()
+        for one in crowd:
+            one.writer.write(flooder.refused(body=b""))
+        assert {(await one.answer()).status for one in crowd} == {429}
+    assert 1 <= front.server_state.total_requests - parsed <= 4
 
 
 async def test_a_client_that_never_reads_its_refusals_is_cut_off(flooder, monkeypatch):
