@@ -20,8 +20,8 @@ groups:
 
       - alert: ModserveErrors
         expr: |
-          sum(rate(modserve_requests_total{job="modserve", route!~"healthz|readyz|metrics", status=~"5.."}[5m]))
-            / sum(rate(modserve_requests_total{job="modserve", route!~"healthz|readyz|metrics"}[5m])) > 0.01
+          sum(rate(modserve_requests_total{job="modserve", route!~"healthz|readyz|v2_live|v2_ready|metrics", status=~"5.."}[5m]))
+            / sum(rate(modserve_requests_total{job="modserve", route!~"healthz|readyz|v2_live|v2_ready|metrics"}[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -41,7 +41,7 @@ groups:
       - alert: ModserveRefusing
         expr: |
           sum(rate(modserve_requests_total{job="modserve", status="429"}[5m]))
-            / sum(rate(modserve_requests_total{job="modserve", route!~"healthz|readyz|metrics"}[5m])) > 0.05
+            / sum(rate(modserve_requests_total{job="modserve", route!~"healthz|readyz|v2_live|v2_ready|metrics"}[5m])) > 0.05
         for: 15m
         labels: {severity: warning}
         annotations:
