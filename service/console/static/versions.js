@@ -109,5 +109,6 @@ function behaviour({ requests, failed_requests: failed, images, uncertain, label
       ` (${percent(times / images)})`,
     ]);
   const totals = `${counted(images, "image")} · ${count(uncertain)} uncertain `;
-  return [totals, failed > 0 && badge(`${count(failed)} failed`, "bad"), el("small", {}, mix)];
+  const failures = failed > 0 && badge(`${count(failed)} of ${counted(requests, "request")} failed`, "bad");
+  return [totals, failures, el("small", {}, mix)];
 }
