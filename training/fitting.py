@@ -78,7 +78,6 @@ def learn(
         for count in (NORM_IMAGES, CALIBRATION_IMAGES)
     )
     steps, done = batches.steps, 0
-    float_steps = steps - int(recipe.quantised * steps) if zero_points(network.backbone.plan) else steps
     _set_out(network, images.targets, recipe)
     head_rate = recipe.head_rate_for(network.backbone.width, steps)
     learner = Learner(network, images, replace(recipe, head_rate=head_rate), team)
@@ -95,12 +94,9 @@ def learn(
         if saving or len(losses) * REPORTS >= steps or step == steps:
             note(f"step {step} of {steps}: loss {_finite_mean(losses):.3f}")
             losses.clear()
-        if step == float_steps:
-            settle_norms(network, network.filters(), for_norms)
-            if step < steps:
-                learner.simulate_int8(int8.calibrate(network, for_int8))
         if saves and saving:
             saves.save(learner.state() | {"steps": torch.tensor(step)})
+    settle_norms(network, network.filters(), for_norms)
     return for_int8
 
 

@@ -1,6 +1,6 @@
-"""int8 as training sees it: scales fitted to the activations, and the engine's rounding with gradients."""
+"""int8 as training sees it: scales fitted to the activations, and the engine's rounding of filters."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -12,25 +12,6 @@ from training.network import Network
 # A magnitude's bf16 bit pattern is its bin: 128 bins an octave, with no range to be known beforehand.
 BINS = 1 << 15
 CLIPS_TRIED = 512
-
-
-def simulate(
-    network: Network, pixels: Tensor, filters: Mapping[str, Tensor], scales: Mapping[str, float]
-) -> Tensor:
-    """The features of the int8 engine. Gradients pass straight through the rounding."""
-    plan = network.backbone.plan
-    points = zero_points(plan)
-    rounded = {}
-    for conv in plan.convs:
-        g = filters[conv.name]
-        rounded[conv.name] = g + rounded_filter(network, conv, g.detach()).sub_(g.detach())
-
-    def round_activations(name: str, y: Tensor) -> Tensor:
-        if name not in points:
-            return y
-        return torch.fake_quantize_per_tensor_affine(y, scales[name], points[name], 0, ACTIVATION_LEVELS)
-
-    return network.features(pixels, rounded, tap=round_activations)
 
 
 @torch.no_grad()

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from training import int8
 from training.augmentation import distort
 from training.batches import Batch, Examples
 from training.devices import fast_dtype
@@ -24,12 +23,6 @@ class Learner:
         self._trained = {name: x for name, x in network.tensors().items() if x.requires_grad}
         self._optimisers = make_optimisers(network, recipe)
         self._scaler = torch.GradScaler(network.device.type, enabled=self._dtype == torch.float16)
-        self.scales: dict[str, float] = {}
-        self._run = self._runner()
-
-    def simulate_int8(self, scales: dict[str, float]) -> None:
-        """From now on, steps round as the int8 engine does, under frozen BatchNorm statistics."""
-        self.scales = scales
         self._run = self._runner()
 
     def step(self, batch: Batch, share_of_peak: float) -> Tensor:
@@ -44,9 +37,8 @@ class Learner:
         for name, tensor in self._trained.items():
             for number, optimiser in enumerate(self._optimisers):
                 state |= {f"{number}/{name}/{key}": x for key, x in optimiser.state.get(tensor, {}).items()}
-        for kind, numbers in (("scales", self.scales), ("scaler", self._scaler.state_dict())):
-            state |= {f"{kind}/{key}": torch.tensor(x, dtype=torch.double) for key, x in numbers.items()}
-        return state
+        scaler = self._scaler.state_dict()
+        return state | {f"scaler/{key}": torch.tensor(x, dtype=torch.double) for key, x in scaler.items()}
 
     @torch.no_grad()
     def restore(self, state: Mapping[str, Tensor]) -> None:
@@ -63,7 +55,6 @@ class Learner:
                     optimiser.state[tensor][key] = place.copy_(saved)
         scaler = self._scaler.state_dict()
         self._scaler.load_state_dict({key: type(scaler[key])(x) for key, x in under("scaler/").items()})
-        self.simulate_int8({name: float(scale) for name, scale in under("scales/").items()})
 
     def _runner(self) -> Callable[..., Tensor]:
         device = self._network.device
@@ -79,12 +70,9 @@ class Learner:
         for optimiser in self._optimisers:
             optimiser.zero_grad()  # a recording that failed halfway leaves gradients behind
         pixels = distort(pixels, views, recipe)
-        if self.scales:  # in fp32, because bf16's own rounding is as coarse as that which is simulated
-            features = int8.simulate(network, pixels, network.filters(), self.scales)
-        else:
-            filters, mixed = network.factors(), self._dtype != torch.float32
-            with torch.autocast(network.device.type, self._dtype, enabled=mixed, cache_enabled=False):
-                features = network.features(pixels, filters, momentum=0.1)
+        filters, mixed = network.factors(), self._dtype != torch.float32
+        with torch.autocast(network.device.type, self._dtype, enabled=mixed, cache_enabled=False):
+            features = network.features(pixels, filters, momentum=0.1)
         logits = network.classify(features.float() * kept / (1 - recipe.dropout))
         loss = weight * classification_loss(logits, targets, recipe.smoothing)
         self._scaler.scale(loss).backward()

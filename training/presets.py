@@ -13,7 +13,6 @@ _PLAIN = Recipe(
     flip=True,
     one_rate=True,
     frozen=0.0,
-    quantised=0.0,
     smoothing=0.0,
     dropout=0.0,
     balance=0.0,

@@ -81,7 +81,7 @@ def test_a_class_of_two_images_among_sixty_is_learned(tiny):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("changes", "steps"),
-    [({}, 4), ({"method": "finetune"}, 7), ({"optimiser": "sgd"}, 3), ({"quantised": 0.5}, 14)],
+    [({}, 4), ({"method": "finetune"}, 7), ({"optimiser": "sgd"}, 3)],
 )
 def test_an_interrupted_run_resumes_to_the_same_bytes(
     tiny, tmp_path, monkeypatch, capsys, device, changes, steps

@@ -48,21 +48,6 @@ def test_the_trained_network_is_the_served_one(network, engine, bundle):
     )
 
 
-def test_simulated_int8_is_far_closer_to_the_engines_than_fp32_is(network, engine, bundle):
-    real = served(engine, bundle, "int8")
-    simulated = network.classify(
-        int8.simulate(network, PIXELS, network.filters(), bundle.manifest.int8.scales)
-    )
-    assert (simulated - real).norm() < 0.5 * (served(engine, bundle, "fp32") - real).norm()
-
-
-def test_gradients_reach_every_parameter_through_the_rounding(network, bundle):
-    with torch.enable_grad():
-        features = int8.simulate(network, PIXELS[:2], network.filters(), bundle.manifest.int8.scales)
-        network.classify(features).square().sum().backward()
-    assert all(tensor.grad.any() for name, tensor in network.tensors().items() if "running" not in name)
-
-
 def test_calibration_gives_up_outliers_for_finer_steps():
     values = torch.cat(
         [torch.rand(2_000_000, generator=torch.Generator().manual_seed(0)), torch.tensor([3.0])]
