@@ -11,8 +11,8 @@ Schedule = Literal["triangle", "decathlon", "sketch"]
 
 USUAL_SIZE = 224
 USUAL_BATCH = 32  # the batch size at which the rates below were chosen
-WORK = 40_000 * 64**2  # in pixels seen: a few minutes of two cores
-MIN_EPOCHS, MAX_EPOCHS = 10, 14
+WORK = 42_000 * 64**2  # in pixels seen: a few minutes of two cores
+MIN_EPOCHS, MAX_EPOCHS = 10, 20
 MIN_STEPS = 100
 
 # Each method's peak rate. What is added to a filter has to move far less than what multiplies it.
@@ -63,7 +63,6 @@ class Recipe:
     frozen: float = 0.015  # the first filters, up to this share of all weights, are left as they are
     start: float = 1.0  # α starts at this multiple of the identity
     int8: bool = True  # whether the result is readied for int8
-    quantised: float = 0.0  # the share of steps, at the end, that simulate int8
 
     smoothing: float = 0.2
     dropout: float = 0.2  # of the features that the head reads

@@ -20,7 +20,7 @@ Array = np.ndarray[Any, Any]
 
 FEWEST_CHANNELS = 32
 """With fewer, the transforms take longer than the products that they save."""
-CACHED = 1 << 17  # weights that a thread works on at a time
+CACHED = 1 << 18  # weights that a thread works on at a time
 
 
 class _Transform(NamedTuple):

@@ -45,7 +45,7 @@ def test_the_size_follows_the_typical_image(sizes, side):
 
 
 @pytest.mark.parametrize(
-    ("images", "size", "epochs"), [(100_000, 224, 10), (3000, 64, 13), (900, 64, 14), (10, 64, 100)]
+    ("images", "size", "epochs"), [(100_000, 224, 10), (3000, 64, 14), (900, 64, 20), (10, 64, 100)]
 )
 def test_sets_that_are_quick_to_pass_over_get_more_epochs(images, size, epochs):
     assert Recipe(image_size=size).epochs_for(images) == epochs
