@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 
 from modserve.commands import Commands
-from modserve.commands.outputs import refuse_to_replace
+from modserve.commands.outputs import refuse_to_replace, require_web_page
 from modserve.commands.ranges import number, whole
 from modserve.commands.train import add_training_options, recipe_options
 from modulation.errors import ModserveError
@@ -46,8 +46,10 @@ def _adapt(arguments: argparse.Namespace) -> None:
 
     output, report = arguments.output, arguments.report
     refuse_to_replace(output, arguments.source, arguments.target, arguments.init, arguments.backbone)
-    if report and (report.suffix.lower() not in (".html", ".htm") or report.resolve() == output.resolve()):
-        raise ModserveError(f"the report is a web page, so give it a name of its own in .html, not {report}")
+    if report:
+        require_web_page(report)
+        if report.resolve() == output.resolve():
+            raise ModserveError(f"the report and the bundle are both {output}; give each a name of its own")
     if arguments.init and "epochs" in arguments:
         raise ModserveError("--epochs trains the source stream, which --init supplies; did you mean --steps?")
 

@@ -67,6 +67,10 @@ def adapt(
             note(outcome.verdict)
             kept = outcome.candidates[outcome.kept]
             manifest, tensors = _finish(manifest, kept, backbone, images, recipe, where)
+        if init and outcome.kept == "source":  # the same network, on images like those it was calibrated on
+            manifest = manifest.model_copy(
+                update=init.manifest.model_dump(include={"temperature", "threshold"})
+            )
         record = _record(outcome, settings, dataset, images, init)
         manifest = manifest.model_copy(update={"training": manifest.training | record})
         sample = images.subset(torch.arange(min(len(images), EVIDENCE_IMAGES)))

@@ -137,6 +137,8 @@ def test_with_no_shift_the_source_model_is_kept_unless_forced(sets, tiny, init, 
     assert not kept.manifest.residual_ranks
     assert torch.equal(kept.norms, init.norms)
     assert torch.equal(kept.head, init.head)
+    assert kept.manifest.temperature == init.manifest.temperature != 1
+    assert kept.manifest.threshold == init.manifest.threshold
     assert "transfer" in adapt(*arguments, dataclasses.replace(BRIEF, force=True), init=init).candidates
 
 
@@ -205,7 +207,7 @@ def test_the_command_adapts_lenet_with_the_papers_losses(sets, tmp_path, capsys)
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--report", "out.txt"], "a name of its own in .html"),
+        (["--report", "out.txt"], "must end in .html"),
         (["--init", "out"], "would destroy an input"),
         (["--init", "old", "--epochs", "3"], "did you mean --steps"),
     ],
