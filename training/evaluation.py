@@ -142,6 +142,9 @@ class Evaluation:
 def evaluate(engine: Engine, bundle: Bundle, data: Path) -> Evaluation:
     """On the part of a data set that training has seen least of. Raises DataError."""
     folder, samples = evaluation_samples(data, bundle.manifest.task == "multi-label")
+    train, val = (bundle.manifest.training.get(f"{role}_images") for role in ("train", "val"))
+    if isinstance(train, int) and isinstance(val, int) and len(samples) in (train, train + val):
+        note(f"if the bundle was trained on {folder}, as its size suggests, these figures flatter it")
     return evaluate_samples(engine, bundle, folder, samples)
 
 

@@ -31,7 +31,7 @@ def objection_to_flips(images: Examples, backbone: Backbone, device: torch.devic
     else:
         classes = [column.nonzero()[:, 0] for column in targets.T if column.any()]
     if min(map(len, classes), default=0) < FEWEST:
-        return f"a class has under {FEWEST} images, too few to tell whether its mirror images belong to it"
+        return f"a class has under {FEWEST} training images, too few to judge its mirror images by"
     generator = torch.Generator().manual_seed(0)
     network = Network(backbone, Adapter(trains_norms=False), 0, device, generator)
     total = torch.zeros(())

@@ -54,6 +54,13 @@ def test_a_wide_image_whose_class_shows_only_at_its_edge_gets_the_right_label(tr
     assert evaluate(engine, trained, data).accuracy == 1
 
 
+def test_measuring_a_bundle_on_its_training_images_is_remarked_on(trained, engine, data, capsys):
+    evaluate(engine, trained, data)
+    assert "flatter" not in capsys.readouterr().err
+    evaluate(engine, trained, data / "train")
+    assert "these figures flatter it" in capsys.readouterr().err
+
+
 def test_the_bundle_carries_its_measurements(trained, engine):
     manifest = trained.manifest
     assert manifest.training["val_accuracy"] == 1

@@ -23,7 +23,7 @@ def evaluation_lines(result: Evaluation) -> Iterator[str]:
         f"calibration error {error}"
     )
     if result.uncertain and result.certain_accuracy is not None:
-        yield f"{result.uncertain} answers are uncertain; {result.certain_accuracy:.2%} of the rest are right"
+        yield f"uncertain answers: {result.uncertain}; {result.certain_accuracy:.2%} of the rest are right"
     for label, tally in result.weakest()[:CLASSES_SHOWN]:
         if tally.f1 < 1:
             wrong = tally.answers - tally.correct
