@@ -132,7 +132,11 @@ class Domain:
     def with_version(self, version: Version) -> "Domain":
         return replace(self, versions={**self.versions, version.number: version}, last_version=version.number)
 
-    def with_traffic(self, live: int, canary: Canary | None = None) -> "Domain":
+    def with_traffic(self, live: int | None, canary: Canary | None = None) -> "Domain":
+        """With no `live`, the live version stays."""
+        live = self.live if live is None else live
+        if live is None:
+            raise ConflictError(f"{self.name!r} has no live version; first send all of its traffic to one")
         self.version(live)
         if canary:
             self.version(canary.version)

@@ -174,7 +174,7 @@ class Domains:
             raise ConflictError(f"{name!r} is built in; choose another name")
 
     async def set_traffic(
-        self, name: str, version: int, canary: Canary | None, by: Grant, *, force: bool = False
+        self, name: str, version: int | None, canary: Canary | None, by: Grant, *, force: bool = False
     ) -> Domain:
         return await self._change(name, by, "traffic", lambda d: d.with_traffic(version, canary), force=force)
 

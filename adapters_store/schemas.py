@@ -28,7 +28,9 @@ class Canary(Body):
 
 
 class NewTraffic(Body):
-    version: int = Field(ge=1, le=MAX_VERSION, strict=True)
+    version: int | None = Field(
+        None, ge=1, le=MAX_VERSION, strict=True, description="Leave it out to keep the one that is live"
+    )
     canary: Canary | None = Field(None, description="Leave it out to end a canary")
 
 

@@ -14,7 +14,6 @@ from adapters_store.grant import Role
 from modserve.client.access import ServerError
 from modserve.client.session import Session
 from modserve.client.steps import Blocking, Emit, Plan, Stream, call, stream
-from modulation.errors import ModserveError
 from modulation.files import read_bundle_file
 from modulation.manifest import PrecisionChoice
 
@@ -87,9 +86,8 @@ class Managing(Session):
         self, domain: str, version: int, percent: float, *, force: bool = False
     ) -> Plan[schemas.DomainSummary]:
         """Send a share of the traffic to a version, and the rest to the one that is live."""
-        live = live_version((yield from self._call(schemas.DomainSummary, "GET", DOMAINS + "/{}", domain)))
-        traffic = {"version": live, "canary": {"version": version, "percent": percent}}
-        return (yield from self._change("PUT", "/traffic", domain, json=traffic, query={"force": force}))
+        traffic = {"canary": {"version": version, "percent": percent}}
+        return self._change("PUT", "/traffic", domain, json=traffic, query={"force": force})
 
     @call
     def rollback(self, domain: str, *, force: bool = False) -> Plan[schemas.DomainSummary]:
@@ -227,11 +225,3 @@ class Managing(Session):
             if page.next is None:
                 return
             query[cursor] = page.next
-
-
-def live_version(domain: schemas.DomainSummary) -> int:
-    if domain.traffic.version is None:
-        raise ModserveError(
-            f"{domain.domain} has no live version; choose one with `modserve domains traffic`"
-        )
-    return domain.traffic.version

@@ -165,10 +165,9 @@ def _precision(client: Client, arguments: Namespace) -> None:
 
 
 def _download(client: Client, arguments: Namespace) -> None:
-    from modserve.client.managing import live_version
-
     domain = arguments.domain
-    version = live_version(client.domain(domain)) if arguments.version is None else arguments.version
+    if not (version := arguments.version or client.domain(domain).traffic.version):
+        raise ModserveError(f"{domain} has no live version; name the one to download")
     data = client.download(domain, version)
     path = arguments.output or Path(f"{domain}-{version}.safetensors")
     if not arguments.output and path.exists() and path.read_bytes() != data:

@@ -1,5 +1,6 @@
 from contextlib import suppress
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
@@ -25,7 +26,7 @@ def test_no_sequence_of_changes_sends_traffic_to_a_missing_version_or_reuses_a_n
                     size = Preprocessing(height=32, width=32, **(IMPORTED if b % 2 else {}))
                     domain = domain.with_version(Version(made[-1], "d", "l", 1, size, 2, "d", now(), "me"))
                 case 2:
-                    domain = domain.with_traffic(a, Canary(b, 50) if b else None)
+                    domain = domain.with_traffic(a or None, Canary(b, 50) if b else None)
                 case 3:
                     domain = domain.rolled_back()
                 case 4:
@@ -37,6 +38,16 @@ def test_no_sequence_of_changes_sends_traffic_to_a_missing_version_or_reuses_a_n
         assert domain.live is None or domain.live != domain.serving[1]
     assert made == list(range(1, len(made) + 1))
     assert DOMAIN.validate_json(DOMAIN.dump_json(domain)) == domain
+
+
+def test_a_canary_alone_joins_whichever_version_is_live_by_then():
+    domain, size = Domain("pets"), Preprocessing(height=32, width=32)
+    for number in (1, 2, 3):
+        domain = domain.with_version(Version(number, "d", "l", 1, size, 2, "d", now(), "me"))
+    with pytest.raises(ModserveError, match="no live version"):
+        domain.with_traffic(None, Canary(3, 10))
+    domain = domain.with_traffic(1).with_traffic(2).rolled_back().with_traffic(None, Canary(3, 10))
+    assert (domain.live, domain.canary) == (1, Canary(3, 10))
 
 
 @given(labels, labels)

@@ -46,7 +46,7 @@ export function changesTo(api, domain) {
           move(
             "PUT",
             "traffic",
-            { version: traffic.version, canary: { version, percent: Number(percent) } },
+            { canary: { version, percent: Number(percent) } },
             force,
           ),
       }),
