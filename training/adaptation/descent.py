@@ -73,10 +73,11 @@ class Descent:
     def look(self, network: Network, filters: Filters, guesses: Tensor, *, last: bool) -> Survey:
         """Give a network the statistics of plain target images, drawn as training draws them, and run it."""
         recipe = self._target_recipe
-        images = NORM_IMAGES if last else NORM_BATCHES * recipe.batch_size
-        sample = self._batches(guesses.argmax(1), recipe).sample(images)
-        passes = sample.flatten().tensor_split(math.ceil(len(sample) / NORM_BATCHES))
-        settle_norms(network, filters, (self._target.pixels(part).to(self._device) for part in passes))
+        if not self._settings.anchored:
+            images = NORM_IMAGES if last else NORM_BATCHES * recipe.batch_size
+            sample = self._batches(guesses.argmax(1), recipe).sample(images)
+            passes = sample.flatten().tensor_split(math.ceil(len(sample) / NORM_BATCHES))
+            settle_norms(network, filters, (self._target.pixels(part).to(self._device) for part in passes))
         return survey(network, filters, self._target, recipe.batch_size)
 
     def round(self, guesses: Tensor) -> Iterator[Tensor]:
@@ -111,10 +112,11 @@ class Descent:
         streams, settings, weights = self._streams, self._settings, self._streams.weights()
         pixels = self._views(self._source, labelled, self._source_recipe)
         unknown = self._views(self._target, unlabelled, self._target_recipe)
+        momentum = None if settings.anchored else 0.0
         # Never fp16, which would need a scaler.
         with torch.autocast(self._device.type, torch.bfloat16, fast_dtype(self._device) == torch.bfloat16):
             source = streams.source.features(pixels, weights.source).float()
-            target = streams.target.features(unknown, weights.target, momentum=0.0).float()
+            target = streams.target.features(unknown, weights.target, momentum=momentum).float()
         labels = self._source.targets[labelled.indices].to(self._device)
         # Only labels teach the head. Guesses have to move the target's features to it.
         logits = functional.linear(target, *(x.detach() for x in streams.source.head.values()))

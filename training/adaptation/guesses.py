@@ -27,6 +27,11 @@ def guess(seen: Survey, shares: Tensor) -> Tensor:
     return align(functional.normalize(scores**SHARPNESS, 1), shares, ALIGNMENT * trust)
 
 
+def is_another_mix(shares: Tensor, *seen: Survey) -> bool:
+    """Whether all these find a few classes far commoner than `shares`. A shift alone can mislead one."""
+    return all(concentration(survey.counts, shares) > UNLIKE for survey in seen)
+
+
 def concentration(counts: Tensor, shares: Tensor) -> float:
     """An unbiased Σ p² / share for the mix p that gave `counts`: 1 if p is `shares`, and else more."""
     total = counts.sum()

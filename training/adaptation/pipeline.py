@@ -71,7 +71,7 @@ def adapt(
             manifest = manifest.model_copy(
                 update=init.manifest.model_dump(include={"temperature", "threshold"})
             )
-        record = _record(outcome, settings, dataset, images, init)
+        record = _record(outcome, dataset, images, init)
         manifest = manifest.model_copy(update={"training": manifest.training | record})
         sample = images.subset(torch.arange(min(len(images), EVIDENCE_IMAGES)))
         manifest = measure_agreement(manifest, tensors, backbone, sample)
@@ -180,13 +180,12 @@ def _finish(
     return with_scales(manifest, scales), network.tensors()
 
 
-def _record(
-    outcome: Outcome, settings: Transfer, dataset: Dataset, target: Images, init: Bundle | None
-) -> dict[str, Note]:
+def _record(outcome: Outcome, dataset: Dataset, target: Images, init: Bundle | None) -> dict[str, Note]:
     record: dict[str, Note] = {"kept": outcome.kept, "verdict": outcome.verdict}
     record |= {"source_images": len(dataset.train), "target_images": len(target)}
     if init:
         record |= {"init": init.digest, "source_epochs": 0}
     if outcome.kept == "transfer":
-        record |= {name: value for name, value in dataclasses.asdict(settings).items() if value is not None}
+        settings = dataclasses.asdict(outcome.settings)
+        record |= {name: value for name, value in settings.items() if value is not None}
     return record

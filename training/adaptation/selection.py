@@ -9,7 +9,7 @@ from torch import Tensor
 from modulation.adapters import Adapter
 from training.adaptation.criteria import FEWEST_HELD_OUT, Judge, Shift, Standing, measure_shift
 from training.adaptation.descent import Descent
-from training.adaptation.guesses import guess
+from training.adaptation.guesses import guess, is_another_mix
 from training.adaptation.settings import Transfer
 from training.adaptation.streams import Ranks, Streams, duplicate
 from training.adaptation.survey import Survey, survey
@@ -39,6 +39,7 @@ class Outcome:
     ranks: tuple[Ranks, Ranks]  # of each layer's transform, at the start and at the end
     sizes: tuple[int, int]  # their parameters, likewise
     rounds: list[Standing]
+    settings: Transfer  # as they were used
 
     @property
     def kept(self) -> Kind:
@@ -48,7 +49,8 @@ class Outcome:
         safe, statistics, transfer = (candidate.standing for candidate in self.candidates.values())
         if not transfer.collapsed(safe):
             return "transfer"
-        return "statistics" if statistics > safe and not statistics.collapsed(safe) else "source"
+        better = statistics > safe and not statistics.collapsed(safe)
+        return "statistics" if better and not self.settings.anchored else "source"
 
     @property
     def verdict(self) -> str:
@@ -60,7 +62,8 @@ class Outcome:
             f"and the classes in use from {before.classes:.1f} to {after.classes:.1f}"
         )
         if self.kept == "transfer":
-            return f"adapted: {change}"
+            care = " with care, since a few classes make up most of the target" * self.settings.anchored
+            return f"adapted{care}: {change}"
         extra = " with the target's BatchNorm statistics" if self.kept == "statistics" else ""
         return f"kept the source model{extra}, because the transfer collapsed: {change}"
 
@@ -93,9 +96,13 @@ def transfer(
         seen = descent.look(plain, plain.filters(), guesses, last=True)
         candidates["statistics"] = Candidate({}, plain.tensors(), seen, usual, judge.standing(seen))
 
+        if settings.guesses and is_another_mix(descent.shares, candidates["source"].target, seen):
+            settings = settings.for_another_mix()
+            descent = Descent(streams, dataset.train, target, recipe, settings, generator)
+
         pruning = max(1, settings.rounds // 2)  # the later rounds recover from it
         for number in range(1, settings.rounds + 1):
-            guesses = guess(seen, descent.shares)
+            guesses = guesses if settings.anchored else guess(seen, descent.shares)
             steps = progress(descent.round(guesses), "adapting", descent.steps // settings.rounds, "step")
             loss = torch.stack(list(steps)).mean().item()
             seen = descent.look(
@@ -108,4 +115,4 @@ def transfer(
             if number <= pruning and number < settings.rounds:
                 descent.prune(size * (1 - settings.shrink * number / pruning))
         candidates["transfer"] = Candidate(*streams.tensors(), seen, run(streams.source, known), rounds[-1])
-    return Outcome(candidates, shift, (ranks, streams.ranks), (size, streams.size), rounds)
+    return Outcome(candidates, shift, (ranks, streams.ranks), (size, streams.size), rounds, settings)

@@ -13,7 +13,8 @@ SOURCE = Recipe(optimiser="adam", rate=0.003, norm_rate=0.001, head_rate=0.003, 
 
 LARGEST_SIZE = 192  # that the data may choose; it keeps a run on two cores within minutes
 SOURCE_EPOCHS, SOURCE_STEPS = 2, 140  # by default, whichever is more
-TARGET_EPOCHS, TARGET_STEPS = 3, 120
+TARGET_EPOCHS, TARGET_STEPS, ANCHORED_STEPS = 3, 120, 48
+ANCHORED_PACE = 0.3  # of the usual rates, since no batch's statistics steady the activations
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,22 @@ class Transfer:
     norm_rate: float = 0.004  # for the target's own scales and biases
     balance: float = 0.5  # as a recipe's, for the target's guessed classes
     distortion: float = 2.0  # the target's augmentation, relative to the source's
+    anchored: bool = False  # keep the source model's BatchNorm statistics, and its guesses
 
     def steps_for(self, batches: int) -> int:
         """Given the batches in one pass over the target. Every round gets the same number."""
-        steps = self.steps or max(TARGET_STEPS, TARGET_EPOCHS * batches)
+        steps = self.steps or max(ANCHORED_STEPS if self.anchored else TARGET_STEPS, TARGET_EPOCHS * batches)
         return self.rounds * math.ceil(steps / self.rounds)
+
+    def for_another_mix(self) -> "Transfer":
+        """For a target whose classes are in far other shares than the source's.
+
+        Its statistics, the discriminator and the information loss would each force it into those shares.
+        Without them, renewed guesses would merge its classes.
+        """
+        names = "a_rate", "b_rate", "d_rate", "norm_rate"
+        rates = {name: ANCHORED_PACE * getattr(self, name) for name in names}
+        return dataclasses.replace(self, anchored=True, discrepancy=0, information=0, **rates)
 
     def target_recipe(self, recipe: Recipe) -> Recipe:
         """How target images are drawn and distorted."""

@@ -1,9 +1,12 @@
+import dataclasses
+
 import pytest
 import torch
 
 from tests.training.adaptation.clusters import EVEN, SKEWED, answering, clusters
 from training.adaptation.criteria import Judge, Standing, measure_shift
 from training.adaptation.selection import Candidate, Outcome
+from training.adaptation.settings import Transfer
 
 
 @pytest.mark.parametrize("counts", [EVEN, SKEWED])
@@ -57,6 +60,8 @@ def test_splitting_merging_and_overflow_are_collapse_and_mending_is_not():
 def test_a_collapse_keeps_the_safer_model_and_says_so(statistics, transfer, kept):
     coherences = {"source": 0.5, "statistics": statistics, "transfer": transfer}
     candidates = {kind: Candidate({}, {}, None, None, Standing(x, 10)) for kind, x in coherences.items()}
-    outcome = Outcome(candidates, None, ({}, {}), (0, 0), [])
+    outcome = Outcome(candidates, None, ({}, {}), (0, 0), [], Transfer())
     assert outcome.kept == kept
     assert ("collapsed" in outcome.verdict) == (kept != "transfer")
+    careful = dataclasses.replace(outcome, settings=Transfer().for_another_mix())
+    assert careful.kept == kept.replace("statistics", "source")

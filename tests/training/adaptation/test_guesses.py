@@ -3,7 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.training.adaptation.clusters import CLASSES, EVEN, SKEWED, clusters
-from training.adaptation.guesses import align, concentration, guess
+from training.adaptation.guesses import align, concentration, guess, is_another_mix
 
 SHARES = torch.full((CLASSES,), 1 / CLASSES)
 
@@ -15,6 +15,12 @@ def test_guesses_mend_mistakes_whatever_the_mix_of_classes(counts):
     assert (seen.answers == truth).float().mean() < 0.87
     assert (guesses.argmax(1) == truth).float().mean() > 0.95
     assert_close(guesses.sum(1), torch.ones(len(truth)))
+
+
+def test_a_mix_is_another_only_if_every_model_finds_it_so():
+    even, skewed = (clusters(counts, mistakes=0.2)[0] for counts in (EVEN, SKEWED))
+    assert is_another_mix(SHARES, skewed, skewed)
+    assert not is_another_mix(SHARES, skewed, even)
 
 
 def test_concentration_counts_the_pairs_that_share_a_class():

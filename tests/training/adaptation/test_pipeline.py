@@ -142,6 +142,15 @@ def test_with_no_shift_the_source_model_is_kept_unless_forced(sets, tiny, init, 
     assert "transfer" in adapt(*arguments, dataclasses.replace(BRIEF, force=True), init=init).candidates
 
 
+def test_a_target_of_mostly_one_class_is_not_cut_up_among_the_others(sets, tiny, init, tmp_path):
+    shutil.copytree(sets / "source/train/0", tmp_path / "zeros")
+    settings = dataclasses.replace(BRIEF, steps=12, force=True)
+    outcome = adapt(sets / "source", tmp_path / "zeros", tmp_path / "out", tiny, RECIPE, settings, init=init)
+    assert outcome.settings.anchored
+    assert outcome.candidates["transfer"].target.counts[0] >= outcome.candidates["source"].target.counts[0]
+    assert torch.equal(read_bundle((tmp_path / "out").read_bytes(), tiny).norms[2:], init.norms[2:])
+
+
 @pytest.mark.parametrize("fault", ["one class", "overflow"])
 def test_a_collapse_stops_the_run_and_stays_out_of_the_bundle(sets, tiny, init, tmp_path, monkeypatch, fault):
     def ruinous(logits, shares):
