@@ -27,7 +27,7 @@ from training.adaptation.selection import Candidate, Outcome, transfer
 from training.adaptation.settings import PRESETS, SOURCE, Transfer
 from training.adaptation.survey import survey
 from training.dataset import Dataset, open_dataset
-from training.devices import find_device
+from training.devices import find_device, training_on
 from training.images import Images
 from training.network import Network
 from training.pretraining import FROM_SCRATCH, pretrain
@@ -104,7 +104,7 @@ def rows(arguments: argparse.Namespace, seed: int) -> Iterator[tuple[str, Row]]:
     recipe = dataclasses.replace(
         SOURCE, seed=seed, image_size=arguments.image_size or SIZES[arguments.experiment]
     )
-    with ExitStack() as stack:
+    with training_on(device), ExitStack() as stack:
         dataset = stack.enter_context(pipeline.open_source(arguments.source, recipe))
 
         def labelled(folder: Path) -> Images:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from modulation.quantisation import zero_points
 from training import int8
-from training.allocator import keep_freed_memory
 from training.augmentation import centre
 from training.batches import Batches, Examples
 from training.checkpoint import Checkpoint, identify_run
@@ -69,8 +68,6 @@ def learn(
     The `checkpoint` is written every minute, and continued from if it is of this same run.
     """
     team = team or Team(network.device)
-    if network.device.type == "cpu":
-        keep_freed_memory()
     saves = _open_checkpoint(network, images, recipe, checkpoint, team)
     batches = Batches(images.targets, network.backbone.width, recipe, generator)
     for_norms, for_int8 = (

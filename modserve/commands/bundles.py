@@ -13,7 +13,7 @@ from modserve.commands.predictions import (
     print_predictions,
     shown_labels,
 )
-from modulation.errors import ModserveError
+from modulation.errors import BadBundleError, ModserveError
 from modulation.precisions import PRECISION_CHOICES
 from modulation.text import printable
 
@@ -67,7 +67,10 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         from training.comparison import compare
 
         readable = [outcome.sample for outcome in result.outcomes]
-        comparison = compare(evaluate_samples(*old, result.folder, readable, "the old bundle"), result)
+        try:
+            comparison = compare(evaluate_samples(*old, result.folder, readable, "the old bundle"), result)
+        except BadBundleError as error:
+            raise ModserveError(f"--against {arguments.against}: {error}") from error
     if arguments.json:
         print(json.dumps(result.summary() | ({"against": comparison.summary()} if comparison else {})))
     else:

@@ -33,7 +33,7 @@ def test_the_output_and_both_gradients_equal_a_direct_convolutions(images, chann
         assert (result - expected).norm() < 1e-5 * expected.norm()
 
 
-@pytest.mark.parametrize(("channels", "side"), [(33, 2), (33, 6), (33, 7), (200, 4)])
+@pytest.mark.parametrize(("channels", "side"), [(33, 2), (33, 6), (33, 7), (200, 6)])
 def test_a_multiplier_that_is_applied_late_gives_the_same_output_and_gradients(channels, side):
     conv = Conv("layer", ("x",), (channels + 2, channels, 3, 3), padding=(1, 1))
     generator = torch.Generator().manual_seed(0)

@@ -28,7 +28,7 @@ def guess(seen: Survey, shares: Tensor) -> Tensor:
 
 
 def is_another_mix(shares: Tensor, *seen: Survey) -> bool:
-    """Whether all these find a few classes far commoner than `shares`. A shift alone can mislead one."""
+    """Whether all these find some classes far commoner than `shares`. A shift alone can mislead one."""
     return all(concentration(survey.counts, shares) > UNLIKE for survey in seen)
 
 

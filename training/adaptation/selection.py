@@ -62,7 +62,10 @@ class Outcome:
             f"and the classes in use from {before.classes:.1f} to {after.classes:.1f}"
         )
         if self.kept == "transfer":
-            care = " with care, since a few classes make up most of the target" * self.settings.anchored
+            care = (
+                " with care, since the target's mix of classes is unlike the source's"
+                * self.settings.anchored
+            )
             return f"adapted{care}: {change}"
         extra = " with the target's BatchNorm statistics" if self.kept == "statistics" else ""
         return f"kept the source model{extra}, because the transfer collapsed: {change}"
