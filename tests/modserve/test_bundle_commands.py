@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from modserve.cli import main
 from modulation.answers import answer
@@ -196,6 +197,17 @@ def test_eval_asks_for_the_old_bundles_backbone_if_it_is_another(run, save, tmp_
     status, _, notes = run("eval", save(), tmp_path, "--against", old)
     assert status == 1
     assert "give it with --against-backbone" in notes
+
+
+def test_eval_blames_the_old_bundle_for_its_own_overflow(run, save, bundle, backbone, tmp_path):
+    tensors = bundle.tensors(backbone)
+    huge = {k: x * 1e30 for k, x in tensors.items() if k.startswith("norm.") and k.endswith(".weight")}
+    (old := tmp_path / "old.safetensors").write_bytes(write_bundle(bundle.manifest, tensors | huge))
+    (folder := tmp_path / "data" / bundle.manifest.labels[0]).mkdir(parents=True)
+    Image.new("RGB", (32, 32), "red").save(folder / "a.png")
+    status, _, notes = run("eval", save(), folder.parent, "--against", old)
+    assert status == 1
+    assert f"--against {old}: " in notes
 
 
 @pytest.mark.parametrize("name", ["bundle.safetensors", "missing/report.html"])
