@@ -13,6 +13,7 @@ from adapters_store.keys import Key
 from adapters_store.names import BUILT_IN_DOMAIN
 from adapters_store.tasks import Locks
 from adapters_store.tenants import Quotas, Tenant
+from modulation.allocator import release_freed_memory
 from modulation.bundle import Bundle, read_bundle
 from modulation.errors import BadBundleError, DeviceLostError, ModserveError
 from modulation.manifest import PrecisionChoice
@@ -217,6 +218,8 @@ class Operations:
         except DeviceLostError as error:
             self._core.scheduler.lost = error
             raise
+        finally:
+            release_freed_memory()  # the trial's filters leave holes among the blocks that outlive them
         return bundle
 
     def _summary(self, domain: Domain) -> schemas.DomainSummary:

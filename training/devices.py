@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+from modulation.allocator import keep_freed_memory
 from modulation.cores import usable_cores
-from training.allocator import keep_freed_memory
 from training.errors import TrainingError
 
 
