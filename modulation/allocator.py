@@ -4,6 +4,7 @@ import ctypes
 import platform
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+GLIBC = platform.libc_ver()[0] == "glibc"
 
 
 def keep_freed_memory() -> None:
@@ -11,7 +12,7 @@ def keep_freed_memory() -> None:
 
     This holds for the whole process, and cannot be undone.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if GLIBC:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
@@ -19,5 +20,5 @@ def keep_freed_memory() -> None:
 
 def release_freed_memory() -> None:
     """Give free pages back to the kernel. glibc by itself keeps all that lie below a block still in use."""
-    if platform.libc_ver()[0] == "glibc":
+    if GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

@@ -67,7 +67,7 @@ def adapt(
             note(outcome.verdict)
             kept = outcome.candidates[outcome.kept]
             manifest, tensors = _finish(manifest, kept, backbone, images, recipe, where)
-        if init and "transfer" not in outcome.candidates:  # with no shift, its calibration still holds
+        if init and not outcome.transferred:  # with no shift, its calibration still holds
             manifest = manifest.model_copy(
                 update=init.manifest.model_dump(include={"temperature", "threshold"})
             )

@@ -17,7 +17,7 @@ NAMES = {"source": "Source model", "statistics": "With the target's statistics",
 def write_report(path: Path, outcome: Outcome, name: str, bundle: bytes) -> None:
     candidates, (start, end) = outcome.candidates, outcome.ranks
     planes = {"Before": _plane(candidates["source"])}
-    if adapted := "transfer" in candidates:
+    if adapted := outcome.transferred:
         planes["After the transfer"] = _plane(candidates["transfer"])
     reach = torch.cat([points for plane in planes.values() for points in plane]).abs().amax(0)
     before = candidates["source"].target.answers

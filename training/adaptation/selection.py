@@ -42,9 +42,14 @@ class Outcome:
     settings: Transfer  # as they were used
 
     @property
+    def transferred(self) -> bool:
+        """Whether a transfer ran, which it does not for a target that looks like the source."""
+        return "transfer" in self.candidates
+
+    @property
     def kept(self) -> Kind:
         """The transfer, unless it collapsed. Then new statistics have to do better than none."""
-        if "transfer" not in self.candidates:
+        if not self.transferred:
             return "source"
         safe, statistics, transfer = (candidate.standing for candidate in self.candidates.values())
         if not transfer.collapsed(safe):
@@ -54,7 +59,7 @@ class Outcome:
 
     @property
     def verdict(self) -> str:
-        if "transfer" not in self.candidates:
+        if not self.transferred:
             return "kept the source model: the target images look like the source's; --force adapts anyway"
         before, after = (self.candidates[kind].standing for kind in ("source", "transfer"))
         change = (
