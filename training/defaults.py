@@ -11,16 +11,15 @@ from modulation.backbone import Backbone
 from training.batches import Examples
 from training.console import note
 from training.mirrors import objection_to_flips
-from training.recipe import USUAL_SIZE, Recipe
+from training.recipe import SMALL_SIZE, USUAL_SIZE, Recipe
 
 STRIDE = 32  # of most backbones; a side between its multiples pays for a row that it half fills
-SMALLEST = 64  # below it the last layers see a single pixel, so even smaller images are enlarged to it
 
 
 def image_size(sizes: Iterable[tuple[int, int]]) -> int:
     """The side that keeps most of a typical image's detail, given the files' widths and heights."""
     typical = statistics.median([math.sqrt(width * height) for width, height in sizes] or [USUAL_SIZE])
-    return min(max(int(typical // STRIDE) * STRIDE, SMALLEST), USUAL_SIZE)
+    return min(max(int(typical // STRIDE) * STRIDE, SMALL_SIZE), USUAL_SIZE)
 
 
 def complete(recipe: Recipe, images: Examples, backbone: Backbone, device: torch.device) -> Recipe:

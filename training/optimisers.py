@@ -11,7 +11,7 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from modulation.adapters import MASK
 from training.network import Network
-from training.recipe import HEAD_RATE, RATES, USUAL_BATCH, Recipe
+from training.recipe import HEAD_RATE, NORM_RATE, RATES, USUAL_BATCH, Recipe
 
 MOMENTUM = 0.85
 MATRICES = ("alpha", "beta", "gamma")
@@ -92,7 +92,7 @@ def set_rates(optimisers: Iterable[Optimizer], share_of_peak: Tensor) -> None:
 
 
 def peak_rate(name: str, recipe: Recipe) -> float:
-    """For one of `Network.tensors`. The methods' own rates grow with the root of the batch size."""
+    """For one of `Network.tensors`. A rate that the recipe gives is used as it is."""
     for_batch = math.sqrt(recipe.batch_size / USUAL_BATCH)
     rate = recipe.rate or for_batch * RATES[recipe.method]
     kind, key = name.partition(".")[0], name.rpartition(".")[2]
@@ -101,13 +101,15 @@ def peak_rate(name: str, recipe: Recipe) -> float:
     if kind == "head":
         return recipe.head_rate or HEAD_RATE
     if kind == "norm":
-        return for_batch * recipe.norm_rate
+        return recipe.norm_rate or for_batch * recipe.pace_for_side * NORM_RATE
+    if not recipe.rate and key != MASK:  # slower scores would never reach their threshold
+        rate *= recipe.pace_for_side * recipe.pace_for_epochs
     # γ is of one size in every method, and each half of a hybrid keeps the pace of its own method.
-    pace = recipe.method
+    like = recipe.method
     if key == "gamma":
-        pace = "mad"
+        like = "mad"
     elif name.endswith(f".parallel.{key}") or key in ("left", "right"):
-        pace = "parallel"
+        like = "parallel"
     elif key in (MASK, "k") and recipe.method == "mad+wtpb":
-        pace = "wtpb"
-    return rate * RATES[pace] / RATES[recipe.method]
+        like = "wtpb"
+    return rate * RATES[like] / RATES[recipe.method]

@@ -10,12 +10,14 @@ Algorithm = Literal["muon", "adam", "sgd"]
 Schedule = Literal["triangle", "decathlon", "sketch"]
 
 USUAL_SIZE = 224
-USUAL_BATCH = 32  # the batch size at which the rates below were chosen
+SMALL_SIZE = 64  # below it the last layers see a single pixel, so even smaller images are enlarged to it
+USUAL_BATCH = 32
 WORK = 42_000 * 64**2  # in pixels seen: a few minutes of two cores
 MIN_EPOCHS, MAX_EPOCHS = 10, 20
 MIN_STEPS = 100
 
-# Each method's peak rate. What is added to a filter has to move far less than what multiplies it.
+# Each method's peak rate, for SMALL_SIZE, USUAL_BATCH and MIN_EPOCHS.
+# What is added to a filter has to move far less than what multiplies it.
 RATES: dict[Method, float] = {
     "mad": 0.018,
     "mad+parallel": 0.018,
@@ -32,6 +34,8 @@ RATES: dict[Method, float] = {
     "bn": 0.015,
     "head": 0.005,
 }
+
+NORM_RATE = 0.007
 
 # A head that learns faster fits the images before the features have adapted.
 HEAD_RATE, HEAD_WIDTH, HEAD_STEPS = 0.0005, 512, 300
@@ -54,7 +58,7 @@ class Recipe:
 
     optimiser: Algorithm = "muon"  # for the adapter's matrices; with Muon, all else gets Adam
     rate: float | None = None  # the peak, for what the method is named after; None is the method's own
-    norm_rate: float = 0.007
+    norm_rate: float | None = None  # None suits the size of the images and of the batch
     head_rate: float | None = None  # None suits the backbone's width and the length of the run
     one_rate: bool = False  # every parameter gets `rate`
     weight_decay: float = 0.0
@@ -89,6 +93,16 @@ class Recipe:
     def decoding(self) -> Preprocessing:
         """How training reads images."""
         return Preprocessing(height=self.side + self.margin, width=self.side + self.margin, fit=self.fit)
+
+    @property
+    def pace_for_side(self) -> float:
+        """The nearer images are to the size that backbones know, the less their features should change."""
+        return SMALL_SIZE / min(max(self.side, SMALL_SIZE), USUAL_SIZE)
+
+    @property
+    def pace_for_epochs(self) -> float:
+        """A run with time to settle ends better after larger steps."""
+        return min(max(self.epochs or MIN_EPOCHS, MIN_EPOCHS), MAX_EPOCHS) / MIN_EPOCHS
 
     def batches(self, images: int) -> int:
         """Steps in an epoch."""

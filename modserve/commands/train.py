@@ -34,7 +34,12 @@ def register(commands: Commands) -> None:
     add_training_options(parser)
     add("--method", choices=METHODS, metavar="NAME", help=f"{', '.join(METHODS)} (default: mad)")
     add("--preset", choices=PRESETS, help="one of the paper's schedules, which other options override")
-    add("--rate", type=number(1e-9, 10), metavar="X", help="peak learning rate (default: the method's own)")
+    add(
+        "--rate",
+        type=number(1e-9, 10),
+        metavar="X",
+        help="peak learning rate (default: suits method and data)",
+    )
     add("--weight-decay", type=number(0, 10), metavar="X", help="(default: 0, or the preset's)")
     add("--init", type=Path, default=None, metavar="BUNDLE", help="continue from this bundle")
     add("--forget", action="store_true", default=False, help="let --init lose classes that DATA lacks")

@@ -1,7 +1,10 @@
 import pytest
 import torch
 
-from training.optimisers import Muon, set_rates
+from training.optimisers import Muon, peak_rate, set_rates
+from training.recipe import Recipe
+
+BETA, NORM = "adapter.layer2.0.conv1.beta", "norm.bn1.weight"
 
 
 def step_for(*gradients):
@@ -31,3 +34,33 @@ def test_muon_stays_within_a_gradient_of_low_rank_and_still_without_one():
     step, none = step_for(single, torch.zeros(36, 512))
     assert torch.cosine_similarity(step.flatten(), -single.flatten(), 0) > 0.999
     assert not none.any()
+
+
+@pytest.mark.parametrize(
+    ("side", "epochs", "filters", "norms"),
+    [
+        (64, 10, 0.018, 0.007),
+        (32, 2, 0.018, 0.007),
+        (64, 20, 0.036, 0.007),
+        (64, 500, 0.036, 0.007),
+        (128, 10, 0.009, 0.0035),
+        (1024, 14, 0.0072, 0.002),
+    ],
+)
+def test_rates_fall_with_the_side_and_rise_with_the_epochs_within_bounds(side, epochs, filters, norms):
+    recipe = Recipe(image_size=side, epochs=epochs)
+    assert (peak_rate(BETA, recipe), peak_rate(NORM, recipe)) == pytest.approx((filters, norms))
+
+
+def test_rates_that_are_given_are_kept_at_any_side_and_length():
+    recipe = Recipe(image_size=224, epochs=20, rate=0.5, norm_rate=0.25)
+    assert (peak_rate(BETA, recipe), peak_rate(NORM, recipe)) == pytest.approx((0.5, 0.25))
+
+
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [("piggyback", "adapter.conv1.mask"), ("mad+wtpb", "adapter.conv1.mask"), ("head", "head.weight")],
+)
+def test_masks_and_a_lone_head_learn_as_fast_on_large_images(method, name):
+    small, large = (peak_rate(name, Recipe(method, image_size=side)) for side in (64, 224))
+    assert small == large
