@@ -23,7 +23,7 @@ from training.reports.page import BLUE, GREY, ORANGE, new_axes
 from training.scores import decathlon_score, mean_ranks
 
 SEEDS = 0, 1
-SWEEP = tuple(RATES["finetune"] * factor for factor in (0.5, 1, 2))
+SWEEP = 0.5, 1, 2, 4  # times fine-tuning's own rate at that size, which a long run doubles
 RANKS = 4, 12, Recipe.rank, None
 CURVES: dict[Method, str] = {"mad": BLUE, "parallel": ORANGE, "mad+parallel": GREY}
 
@@ -38,7 +38,8 @@ class Comparison:
     def __init__(self, pool: Executor, bench: Bench, sets: Sequence[Set], on_all: int) -> None:
         self._pool, self._bench, self._sets, self._few = pool, bench, sets, sets[:on_all]
         self._tests: dict[Run, Future[Row]] = {}
-        sweep = [Run(data, "finetune", rate=rate, int8=True) for rate in SWEEP for data in sets]
+        own = {data: RATES["finetune"] * Recipe(image_size=data.size).pace_for_side for data in sets}
+        sweep = [Run(data, "finetune", rate=times * own[data], int8=True) for times in SWEEP for data in sets]
         scores = {run: pool.submit(bench.train, run) for run in sweep}
         self._defaults = {data: Run(data, "mad", int8=True) for data in sets}
         for run in self._defaults.values():
