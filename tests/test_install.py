@@ -36,7 +36,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_the_wheel_trains_serves_and_predicts(folder, backbone_file):
+def test_the_wheel_trains_serves_predicts_and_holds_the_console(folder, backbone_file):
     modserve = install(ROOT, folder) / "modserve"
     for seed in range(12):
         image = folder / "data" / ("odd" if seed % 2 else "even") / f"{seed}.png"
@@ -65,6 +65,9 @@ def test_the_wheel_trains_serves_and_predicts(folder, backbone_file):
     with server:
         run("push", "parity", "b.safetensors", "--url", server.url)  # finds the key by itself
         served = server.client.post("/v1/domains/parity/classify", content=image.read_bytes()).json()
+        for file in (ROOT / "service/console/static").iterdir():
+            route = "/" if file.name == "index.html" else f"/console/{file.name}"
+            assert server.client.get(route).content == file.read_bytes()
     assert served["predictions"][0]["label"] == local["predictions"][0]["label"]
     assert served["predictions"][0]["score"] == pytest.approx(local["predictions"][0]["score"], abs=1e-4)
 

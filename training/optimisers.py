@@ -93,7 +93,7 @@ def set_rates(optimisers: Iterable[Optimizer], share_of_peak: Tensor) -> None:
 
 def peak_rate(name: str, recipe: Recipe) -> float:
     """For one of `Network.tensors`. A rate that the recipe gives is used as it is."""
-    for_batch = math.sqrt(recipe.batch_size / USUAL_BATCH)
+    for_batch = math.sqrt(recipe.batch_size / USUAL_BATCH)  # a larger batch's gradient is that much surer
     rate = recipe.rate or for_batch * RATES[recipe.method]
     kind, key = name.partition(".")[0], name.rpartition(".")[2]
     if recipe.one_rate or (kind, recipe.method) in (("head", "head"), ("norm", "bn")):

@@ -101,7 +101,7 @@ class Recipe:
 
     @property
     def pace_for_epochs(self) -> float:
-        """A run with time to settle ends better after larger steps."""
+        """The more often a run sees each image, the larger the steps after which it ends best."""
         return min(max(self.epochs or MIN_EPOCHS, MIN_EPOCHS), MAX_EPOCHS) / MIN_EPOCHS
 
     def batches(self, images: int) -> int:

@@ -4,7 +4,7 @@ import torch
 from training.optimisers import Muon, peak_rate, set_rates
 from training.recipe import Recipe
 
-BETA, NORM = "adapter.layer2.0.conv1.beta", "norm.bn1.weight"
+BETA, MASK, NORM = "adapter.layer2.0.conv1.beta", "adapter.conv1.mask", "norm.bn1.weight"
 
 
 def step_for(*gradients):
@@ -59,8 +59,8 @@ def test_rates_that_are_given_are_kept_at_any_side_and_length():
 
 @pytest.mark.parametrize(
     ("method", "name"),
-    [("piggyback", "adapter.conv1.mask"), ("mad+wtpb", "adapter.conv1.mask"), ("head", "head.weight")],
+    [("piggyback", MASK), ("mad+wtpb", MASK), ("head", "head.weight"), ("bn", NORM)],
 )
-def test_masks_and_a_lone_head_learn_as_fast_on_large_images(method, name):
+def test_masks_and_methods_without_filters_learn_as_fast_on_large_images(method, name):
     small, large = (peak_rate(name, Recipe(method, image_size=side)) for side in (64, 224))
     assert small == large
