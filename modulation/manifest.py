@@ -25,6 +25,7 @@ Method = Literal[
     "rpt",
 ]
 Task = Literal["single-label", "multi-label"]
+Rounding = Literal["plain", "fine"]
 
 MAX_BUNDLE_BYTES = 256 << 20
 MAX_HEADER_BYTES = 4 << 20
@@ -93,6 +94,7 @@ class Int8(Section):
         max_length=4096,
         description="The step between levels of each quantised activation, by the layer that makes it",
     )
+    rounding: Rounding = Field("plain", description="How weights are rounded, as they were for the evidence")
     evidence: Evidence | None = None
 
     @property

@@ -1,12 +1,15 @@
-"""The int8 scheme, shared by quantisation-aware training and the CPU engine."""
+"""The int8 scheme, shared by training and the CPU engine."""
 
 from torch import Tensor
 
 from modulation.plan import INPUT, Conv, MaxPool, Norm, Plan
 
-# Without VNNI, x86 adds pairs of u8 × s8 products in 16 bits, which saturates above 2 · 255 · 64. Smaller
-# weights give the same sums on every processor, so evidence gathered on one holds on another.
+# Without VNNI, x86 adds the u8 × s8 products of input channels 2n and 2n + 1 in 16 bits, which saturates
+# above 255 · 128. Weights that stay below it give the same sums on every processor, so evidence gathered on
+# one holds on another. Each of these limits leaves room for the rounding that goes with it.
 WEIGHT_LEVELS = 63
+PAIR_LEVELS = 127  # for the two together, so a large weight may use what its neighbour leaves
+STEM_LEVELS = 62  # an error that is passed on can move a weight by two levels
 ACTIVATION_LEVELS = 255
 
 
@@ -34,10 +37,17 @@ def zero_points(plan: Plan) -> dict[str, int]:
     return points
 
 
-def weight_scales(g: Tensor) -> Tensor:
-    """The step between weight levels for each output channel, [M].
+def shares_levels(conv: Conv) -> bool:
+    """Whether `fine` rounding holds this filter's pairs of input channels to PAIR_LEVELS."""
+    return conv.shape[1] % 2 == 0 and not conv.is_stem
 
-    BatchNorm only scales channels, so it leaves the levels alone. The stem reads raw pixels: its g is first
-    divided by the backbone's `std`.
+
+def weight_scales(conv: Conv, g: Tensor) -> Tensor:
+    """The step between weight levels for each output channel, [M], under `fine` rounding and past the stem.
+
+    BatchNorm only scales channels, so it leaves the levels alone.
     """
-    return g.abs().flatten(1).amax(1).clamp_min(1e-30) / WEIGHT_LEVELS
+    peaks = g.abs().amax((2, 3)).clamp_min(1e-30)
+    if shares_levels(conv):
+        return (peaks[:, ::2] + peaks[:, 1::2]).amax(1) / PAIR_LEVELS
+    return peaks.amax(1) / WEIGHT_LEVELS

@@ -10,7 +10,7 @@ from modulation.adapters import RANKED, make_adapter
 from modulation.backbone import Backbone
 from modulation.bundle import write_bundle
 from modulation.image import Pixels
-from modulation.manifest import Int8, Manifest, Method, Preprocessing
+from modulation.manifest import Int8, Manifest, Method, Preprocessing, Rounding
 from modulation.plan import NORM_FIELDS, BatchNorm, Conv, Norm, Step
 from modulation.quantisation import ACTIVATION_LEVELS, zero_points
 from modulation.unfused import convolve, run_step
@@ -35,6 +35,7 @@ def random_bundle(
     classes: int = 10,
     method: Method = "mad",
     rank: int | None = 8,
+    rounding: Rounding = "fine",
 ) -> bytes:
     """A bundle far from the identity, with some negative BatchNorm scales.
 
@@ -89,6 +90,6 @@ def random_bundle(
         residual_ranks=ranks,
         labels=tuple(f"class-{seed}-{index}" for index in range(classes)),
         preprocessing=Preprocessing(height=size[0], width=size[1]),
-        int8=Int8(scales=scales) if scales else None,
+        int8=Int8(scales=scales, rounding=rounding) if scales else None,
     )
     return write_bundle(manifest, tensors)

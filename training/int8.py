@@ -33,12 +33,9 @@ def calibrate(network: Network, batches: Iterable[Tensor]) -> dict[str, float]:
     return {name: best_scale(counts[name].cpu(), ACTIVATION_LEVELS - points[name]) for name in points}
 
 
-def rounded_filter(network: Network, conv: Conv, g: Tensor) -> Tensor:
-    """The values that g's int8 levels stand for."""
-    if conv.is_stem:
-        step = weight_scales(g / network.std)[:, None, None, None] * network.std
-    else:
-        step = weight_scales(g)[:, None, None, None]
+def rounded_filter(conv: Conv, g: Tensor) -> Tensor:
+    """The values that g's int8 levels stand for. It is not the stem's."""
+    step = weight_scales(conv, g)[:, None, None, None]
     return (g / step).round_().mul_(step)
 
 

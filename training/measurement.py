@@ -37,7 +37,7 @@ def draft_manifest(backbone: Backbone, dataset: Dataset, **fields: Any) -> Manif
 def with_scales(manifest: Manifest, scales: dict[str, float]) -> Manifest:
     """int8 is only for the backbone's own mean and std, which the bundle of --init may not have."""
     usable = scales and not (manifest.preprocessing.mean or manifest.preprocessing.std)
-    return manifest.model_copy(update={"int8": Int8(scales=scales) if usable else None})
+    return manifest.model_copy(update={"int8": Int8(scales=scales, rounding="fine") if usable else None})
 
 
 def measure(
@@ -117,5 +117,5 @@ def _logits(engine: Engine, bundle: Bundle, images: Images, precisions: Sequence
 
 
 def _with_evidence(manifest: Manifest, evidence: Evidence) -> Manifest:
-    int8 = manifest.int8 and Int8(scales=manifest.int8.scales, evidence=evidence)
+    int8 = manifest.int8 and manifest.int8.model_copy(update={"evidence": evidence})
     return manifest.model_copy(update={"int8": int8})

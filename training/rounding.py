@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from modulation.plan import INPUT, Conv
+from modulation.plan import Conv
 from training.int8 import rounded_filter
 from training.network import Network
 
@@ -30,7 +30,9 @@ OFFSET_WEIGHT = 2  # against an error of the same size that varies from patch to
 @torch.no_grad()
 def balance_rounding(network: Network, batches: Iterable[Tensor], generator: torch.Generator) -> None:
     """Adjust the adapter in place, for inputs like these pixels, and leave it exact in fp16."""
-    convs = [conv for conv in network.backbone.plan.convs if conv.groups == 1 and _rows(network, conv)]
+    # The engine makes the stem's errors cancel by itself.
+    dense = (conv for conv in network.backbone.plan.convs if conv.groups == 1 and not conv.is_stem)
+    convs = [conv for conv in dense if _rows(network, conv)]
     if not convs:
         return
     probes = _probes(network, convs, batches, generator)
@@ -66,7 +68,6 @@ def _probes(
 
     filters = network.filters()
     for pixels in batches:
-        look(INPUT, network.normalise(pixels))
         network.features(pixels, filters, tap=look)
 
     def probes(conv: Conv) -> Tensor:
@@ -96,7 +97,7 @@ def _balance(network: Network, conv: Conv, probes: Tensor, generator: torch.Gene
 
     def errors() -> Tensor:
         g = network.filter(conv)
-        error = rounded_filter(network, conv, g).sub_(g).permute(0, 2, 3, 1).flatten(1)
+        error = rounded_filter(conv, g).sub_(g).permute(0, 2, 3, 1).flatten(1)
         return (error @ probes).square().sum(1).view(by_row)
 
     least = errors()

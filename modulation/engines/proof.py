@@ -31,16 +31,19 @@ def relative_error(output: Output, expected: Output) -> float:
 
 
 class Proof:
-    """Two random domains, factorised and full, with the reference's answers for two images each."""
+    """Two random domains, factorised and full, with the reference's answers for two images each.
+
+    They have a rounding each, so every kernel is proved, and compiled before a request has to wait for it.
+    """
 
     def __init__(self, backbone: Backbone, size: Pair = (64, 64)) -> None:
+        bundles = (
+            random_bundle(backbone, 0, classes=10, rank=8, rounding="fine"),
+            random_bundle(backbone, 1, classes=37, rank=None, rounding="plain"),
+        )
         self._batch = [
-            Work(
-                read_bundle(random_bundle(backbone, seed, classes=classes, rank=rank), backbone),
-                "fp32",
-                random_pixels(2, *size, seed),
-            )
-            for seed, (classes, rank) in enumerate([(10, 8), (37, None)])
+            Work(read_bundle(data, backbone), "fp32", random_pixels(2, *size, seed))
+            for seed, data in enumerate(bundles)
         ]
         self._expected = ReferenceEngine(backbone).run(self._batch)
         self.digests = {work.bundle.digest for work in self._batch}

@@ -10,18 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from modulation.backbone import Backbone, load_backbone
-from modulation.engines.base import Work
+from modulation.backbone import load_backbone
 from modulation.engines.cpu import kernels, layouts, onednn
 from modulation.engines.cpu.engine import CpuEngine
 from modulation.engines.cpu.int8 import Int8Path
 from modulation.engines.cpu.packing import Packing
 from modulation.engines.cpu.paths import FusedPath, PlainPath
-from modulation.engines.proof import relative_error
-from modulation.engines.reference import ReferenceEngine
 from modulation.engines.select import open_engine
 from modulation.errors import BadBundleError, EngineError
-from modulation.manifest import Evidence, Int8
+from modulation.manifest import Evidence
 from tests.backbones import random_backbone, tiny_backbone
 from tests.modulation.contract import assert_matches_reference, domain, work
 
@@ -55,14 +52,6 @@ def test_any_packed_order_is_written_whole_and_rounded_as_torch_rounds(dtype):
     assert torch.equal(torch.from_numpy(memory).view(dtype), expected.expand(2, -1))
 
 
-def test_int8_levels_span_each_channel_and_carry_the_sign_of_its_gain():
-    g = np.array([[0.5, -2, 1.2], [0.5, -2, 1.2], [0, 0, 0]], np.float32)
-    levels, scales = np.empty((3, 3), np.int8), np.empty(3, np.float32)
-    kernels.round_to_levels(g, np.array([3, -1, 1], np.float32), scales, levels)
-    assert levels.tolist() == [[16, -63, 38], [-16, 63, -38], [0, 0, 0]]
-    np.testing.assert_allclose(scales, [6 / 63, 2 / 63, 1e-30], rtol=1e-6)
-
-
 @given(*[st.tuples(st.integers(1, 4), st.integers(1, 4))] * 2, st.booleans(), st.integers(1, 40))
 def test_levels_are_pooled_as_torch_pools_them(kernel, stride, padded, channels):
     x = np.random.default_rng(0).integers(0, 256, (2, 7, 9, channels), np.uint8)
@@ -85,22 +74,6 @@ def test_the_float_steps_hold_in_bf16_on_any_processor():
     assert_matches_reference(
         CpuEngine(backbone, [PlainPath(backbone, "bf16")], 0), [work(backbone, 1, "bf16")]
     )
-
-
-def test_int8_pads_with_the_mean_colour_and_cannot_saturate():
-    """A lone stem of equal weights, on white, meets the largest sums that int8 can, with edges all round."""
-    network = tiny_backbone("resnet").network
-    network.layer1 = network.layer2 = network.layer3 = network.layer4 = torch.nn.Identity()
-    network.num_features = 64
-    network.conv1.weight.fill_(0.01)
-    stem = Backbone("stem", network)
-    bundle = domain(stem, 1, (32, 32), method="head")
-    manifest = bundle.manifest.model_copy(update={"int8": Int8(scales={"conv1": 4 / 255})})
-    item = Work(
-        dataclasses.replace(bundle, manifest=manifest), "int8", np.full((1, 32, 32, 3), 255, np.uint8)
-    )
-    (output,) = CpuEngine(stem, [Int8Path(stem)], 0).run([item])
-    assert relative_error(output, ReferenceEngine(stem).run([item])[0]) < 0.005
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50", "densenet121"])

@@ -4,9 +4,9 @@ import torch
 from modulation.bundle import read_bundle, write_bundle
 from modulation.engines.base import Work
 from modulation.engines.select import open_engine
-from modulation.manifest import Int8
 from modulation.synthetic import random_bundle, random_pixels
 from training import int8
+from training.measurement import with_scales
 from training.network import Network
 from training.rounding import balance_rounding
 
@@ -60,7 +60,7 @@ def test_balancing_brings_the_engines_int8_closer_to_an_fp32_that_hardly_moves(
     network, engine, bundle, backbone
 ):
     def outputs():
-        manifest = bundle.manifest.model_copy(update={"int8": Int8(scales=int8.calibrate(network, [PIXELS]))})
+        manifest = with_scales(bundle.manifest, int8.calibrate(network, [PIXELS]))
         saved = read_bundle(write_bundle(manifest, network.tensors()), backbone)
         return served(engine, saved, "fp32"), served(engine, saved, "int8")
 

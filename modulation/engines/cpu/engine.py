@@ -112,7 +112,8 @@ class CpuEngine(Engine):
         with self._threads(1):
             slot.allocate()
             slot.take_norms_and_head(bundle)
-            slot.steps = bundle.manifest.int8.scales if bundle.manifest.int8 else {}
+            if int8 := bundle.manifest.int8:
+                slot.steps, slot.fine = int8.scales, int8.rounding == "fine"
             adapter, parameters = bundle.adapter, bundle.layer_parameters(self.backbone)
             # Largest first, so that the cores finish together.
             convs = reversed(self.backbone.plan.convs)

@@ -14,7 +14,7 @@ from modulation.engines.cpu.onednn import Levels
 from modulation.engines.cpu.paths import FusedPath
 from modulation.engines.cpu.slot import Slot
 from modulation.plan import Conv, MaxPool, Norm, Pair, Pause, Step, output_size
-from modulation.quantisation import zero_points
+from modulation.quantisation import shares_levels, zero_points
 
 
 class Int8Path(FusedPath):
@@ -43,9 +43,12 @@ class Int8Path(FusedPath):
         name, weights = conv.name, g.numpy()
         if conv.is_stem:
             weights = weights / self.backbone.std.numpy()[:, None, None]
-        levels, scales = np.empty(conv.shape, np.int8), slot.scales[name].numpy()
-        rows = np.ascontiguousarray(weights).reshape(conv.width, -1)
-        kernels.round_to_levels(rows, slot.gains[name].numpy(), scales, levels.reshape(rows.shape))
+        weights, levels = np.ascontiguousarray(weights), np.empty(conv.shape, np.int8)
+        gains, scales = slot.gains[name].numpy(), slot.scales[name].numpy()
+        if conv.is_stem and slot.fine:
+            kernels.diffuse_to_levels(weights, gains, scales, levels)
+        else:
+            kernels.round_to_levels(weights, slot.fine and shares_levels(conv), gains, scales, levels)
         if conv.is_stem:
             bias = slot.biases[name].numpy()
             bias -= scales * (levels.sum((2, 3), np.float32) @ self.backbone.mean.numpy())
@@ -58,7 +61,8 @@ class Int8Path(FusedPath):
     def _multiplier(self, conv: Conv, alpha: Tensor, slot: Slot) -> Array:
         name, multiplier = conv.name, alpha.numpy()
         gains, scales = slot.gains[name].numpy(), slot.scales[name].numpy()
-        kernels.spread_over_levels(multiplier, self._peaks[name], gains, scales)
+        paired = slot.fine and shares_levels(conv)
+        kernels.spread_over_levels(multiplier, self._peaks[name], paired, gains, scales)
         return multiplier
 
     def _as_run(self, conv: Conv, size: Pair) -> tuple[Conv, Pair]:

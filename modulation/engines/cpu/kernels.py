@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from modulation.quantisation import ACTIVATION_LEVELS, WEIGHT_LEVELS
+from modulation.quantisation import ACTIVATION_LEVELS, PAIR_LEVELS, STEM_LEVELS, WEIGHT_LEVELS
 
 Array = np.ndarray[Any, Any]
 
@@ -79,39 +79,84 @@ def reorder(weights: Array, sources: Array, targets: Array, packed: Array) -> No
 
 
 @_inline
-def _levels_per_unit(row: Array, gains: Array, scales: Array, m: int) -> float:
-    """What puts the largest of channel m's weights on the last int8 level, with the sign of its gain.
+def _magnitude(value: np.float32) -> np.int32:
+    """As an integer, which has the same order and whose maximum vectorises."""
+    return np.int32(np.float32(value).view(np.int32) & 0x7FFFFFFF)
+
+
+@_inline
+def _largest(row: Array) -> float:
+    largest = np.int32(0)
+    for n in range(len(row)):
+        largest = max(largest, _magnitude(row[n]))
+    return float(np.int32(largest).view(np.float32))
+
+
+@_inline
+def _largest_pair(row: Array) -> float:
+    largest = np.int32(0)
+    for n in range(len(row) // 2):
+        largest = max(largest, _magnitude(abs(row[2 * n]) + abs(row[2 * n + 1])))
+    return float(np.int32(largest).view(np.float32))
+
+
+@_inline
+def _levels_per_unit(largest: float, last_level: int, gains: Array, scales: Array, m: int) -> float:
+    """What puts channel m's `largest` on the `last_level`, with the sign of its gain.
 
     `scales` receives the step between levels times the size of BatchNorm's gain.
     """
-    largest = np.int32(0)
-    for n in range(len(row)):
-        # Magnitudes have the same order as integers, whose maximum vectorises.
-        largest = max(largest, np.int32(np.float32(row[n]).view(np.int32) & 0x7FFFFFFF))
-    step = max(float(np.int32(largest).view(np.float32)), 1e-30) / WEIGHT_LEVELS
+    step = max(largest, 1e-30) / last_level
     scales[m] = max(step * abs(gains[m]), 1e-30)
     return float(np.sign(gains[m]) / step)
 
 
 @_kernel
-def spread_over_levels(alpha: Array, peaks: Array, gains: Array, scales: Array) -> None:
+def spread_over_levels(alpha: Array, peaks: Array, paired: bool, gains: Array, scales: Array) -> None:
     """Rescale α, [M, N], so that times the int16 taps it gives levels. `peaks` is max|f| over the taps."""
     for m in range(len(alpha)):
         row = alpha[m]
         for n in range(len(row)):
             row[n] *= peaks[m, n]
-        factor = np.float32(_levels_per_unit(row, gains, scales, m) / TAP_LEVELS)
+        largest, last = (_largest_pair(row), PAIR_LEVELS) if paired else (_largest(row), WEIGHT_LEVELS)
+        factor = np.float32(_levels_per_unit(largest, last, gains, scales, m) / TAP_LEVELS)
         for n in range(len(row)):
             row[n] *= factor
 
 
 @_kernel
-def round_to_levels(g: Array, gains: Array, scales: Array, levels: Array) -> None:
-    """A whole filter, [M, N · K · K], in int8."""
+def round_to_levels(g: Array, paired: bool, gains: Array, scales: Array, levels: Array) -> None:
+    """A whole filter, [M, N, K, K], in int8."""
+    peaks, taps = np.empty(g.shape[1], np.int32), np.uint64(g.shape[2] * g.shape[3])
     for m in range(len(g)):
-        factor = np.float32(_levels_per_unit(g[m], gains, scales, m))
-        for n in range(g.shape[1]):
-            levels[m, n] = _to_int8(g[m, n] * factor)
+        row, rounded = g[m].reshape(-1), levels[m].reshape(-1)
+        if paired:
+            for n in range(np.uint64(len(peaks))):
+                peak = np.int32(0)
+                for tap in range(taps):
+                    peak = max(peak, _magnitude(row[n * taps + tap]))
+                peaks[n] = peak
+            largest, last = _largest_pair(peaks.view(np.float32)), PAIR_LEVELS
+        else:
+            largest, last = _largest(row), WEIGHT_LEVELS
+        factor = np.float32(_levels_per_unit(largest, last, gains, scales, m))
+        for n in range(len(row)):
+            rounded[n] = _to_int8(row[n] * factor)
+
+
+@_kernel
+def diffuse_to_levels(g: Array, gains: Array, scales: Array, levels: Array) -> None:
+    """A stem, [M, N, K, K], in int8. Each tap makes up for the errors of those above it and to its left.
+
+    So a kernel's errors cancel wherever the image is smooth.
+    """
+    errors = np.zeros((g.shape[2] + 1, g.shape[3] + 1), np.float32)  # of the sum of the taps up to each
+    for m in range(len(g)):
+        factor = np.float32(_levels_per_unit(_largest(g[m].reshape(-1)), STEM_LEVELS, gains, scales, m))
+        for n, i, j in np.ndindex(g.shape[1:]):
+            wanted = g[m, n, i, j] * factor + errors[i, j + 1] - errors[i, j] + errors[i + 1, j]
+            levels[m, n, i, j] = _to_int8(wanted)
+            errors[i + 1, j + 1] = wanted - np.rint(wanted)
 
 
 @_kernel

@@ -23,6 +23,7 @@ class Slot:
         self.filters: dict[str, Tensor] = {}
         self.memory: dict[str, Array] = {}  # the bytes of those filters that are packed
         self.steps: dict[str, float] = {}  # int8: the scale of each activation
+        self.fine = False  # int8: whether its weights get `fine` rounding
         self.head = torch.empty(0), torch.empty(0)
         self.preprocessing: Preprocessing | None = None
 
