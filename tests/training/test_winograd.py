@@ -33,8 +33,12 @@ def test_the_output_and_both_gradients_equal_a_direct_convolutions(images, chann
         assert (result - expected).norm() < 1e-5 * expected.norm()
 
 
-@pytest.mark.parametrize(("channels", "side"), [(33, 2), (33, 6), (33, 7), (200, 6)])
-def test_a_multiplier_that_is_applied_late_gives_the_same_output_and_gradients(channels, side):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.025)])
+@pytest.mark.parametrize(("channels", "side"), [(33, 2), (33, 6), (33, 7), (200, 6), (512, 4)])
+def test_a_multiplier_that_is_applied_late_gives_the_same_output_and_gradients(
+    channels, side, dtype, tolerance, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     conv = Conv("layer", ("x",), (channels + 2, channels, 3, 3), padding=(1, 1))
     generator = torch.Generator().manual_seed(0)
     x, alpha, dy, f = (
@@ -43,12 +47,14 @@ def test_a_multiplier_that_is_applied_late_gives_the_same_output_and_gradients(c
     )
     x.requires_grad_(), alpha.requires_grad_()
     outputs = (
-        fast_convolve(conv, x, Multiplied(alpha, Frozen(f))),
+        fast_convolve(conv, x.to(dtype), Multiplied(alpha, Frozen(f))),
         convolve(conv, x, f * alpha[..., None, None]),
     )
-    results = [(y, *torch.autograd.grad(y, (x, alpha), dy)) for y in outputs]
+    assert outputs[0].dtype == dtype
+    assert outputs[0].grad_fn.name() != outputs[1].grad_fn.name()
+    results = [(y, *torch.autograd.grad(y.float(), (x, alpha), dy)) for y in outputs]
     for result, expected in zip(*results, strict=True):
-        assert (result - expected).norm() < 1e-5 * expected.norm()
+        assert (result - expected).norm() < tolerance * expected.norm()
 
 
 def test_other_convolutions_are_left_to_torch():
@@ -59,7 +65,7 @@ def test_other_convolutions_are_left_to_torch():
 
 def test_starting_the_kernels_leaves_torch_its_number_of_threads():
     code = (
-        "import torch, training.winograd as winograd; torch.set_num_threads(1);"
-        "winograd.use_torchs_threads(); assert torch.get_num_threads() == 1"
+        "import torch, training.tiles as tiles; torch.set_num_threads(1);"
+        "tiles.use_torchs_threads(); assert torch.get_num_threads() == 1"
     )
     subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"NUMBA_NUM_THREADS": "3"})

@@ -25,7 +25,7 @@ def _to_fp32(value: np.float32) -> np.float32:
 
 
 @_inline
-def _to_bf16(value: np.float32) -> np.uint16:
+def to_bf16(value: np.float32) -> np.uint16:
     bits = np.float32(value).view(np.uint32)
     return np.uint16((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)  # to nearest, ties to even
 
@@ -65,7 +65,7 @@ def _modulator(convert: Callable[[Any], Any]) -> Callable[..., None]:
     return modulate
 
 
-modulate_fp32, modulate_bf16, modulate_int8 = map(_modulator, (_to_fp32, _to_bf16, _to_int8))
+modulate_fp32, modulate_bf16, modulate_int8 = map(_modulator, (_to_fp32, to_bf16, _to_int8))
 
 
 @_kernel
