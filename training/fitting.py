@@ -134,7 +134,7 @@ def _set_out(network: Network, targets: Tensor, recipe: Recipe) -> None:
     sizes = torch.tensor([math.prod(conv.shape) for conv in convs])
     for conv, share in zip(convs, sizes.cumsum(0) / sizes.sum(), strict=True):
         for key, parameter in network.layers[conv.name].items():
-            parameter.requires_grad_(bool(share > recipe.frozen) or recipe.method == "finetune")
+            parameter.requires_grad_(bool(share > recipe.frozen_share) or recipe.method == "finetune")
             if key in ("alpha", "beta") and not network.head["weight"].any():
                 parameter *= recipe.start
     if targets.ndim == 2:  # A new label starts at its own odds, which the head's low rate would never reach.

@@ -37,6 +37,9 @@ RATES: dict[Method, float] = {
 
 NORM_RATE = 0.007
 
+# Shares of a backbone's weights, from its first filter on. In ResNet-18 they are the parts so named.
+STEM, FIRST_STAGE = 0.001, 0.015
+
 # A head that learns faster fits the images before the features have adapted.
 HEAD_RATE, HEAD_WIDTH, HEAD_STEPS = 0.0005, 512, 300
 
@@ -64,7 +67,7 @@ class Recipe:
     weight_decay: float = 0.0
     schedule: Schedule = "triangle"
     warm_up: float = 0.3  # the share of a triangle's steps in which the rates rise
-    frozen: float = 0.015  # the first filters, up to this share of all weights, are left as they are
+    frozen: float | None = None  # the first filters, up to this share of all weights, are left as they are
     start: float = 1.0  # α starts at this multiple of the identity
     int8: bool = True  # whether the result is readied for int8
 
@@ -103,6 +106,13 @@ class Recipe:
     def pace_for_epochs(self) -> float:
         """The more often a run sees each image, the larger the steps after which it ends best."""
         return min(max(self.epochs or MIN_EPOCHS, MIN_EPOCHS), MAX_EPOCHS) / MIN_EPOCHS
+
+    @property
+    def frozen_share(self) -> float:
+        """A small image has whole shapes where the first stage expects textures, so that has to learn too."""
+        if self.frozen is not None:
+            return self.frozen
+        return STEM if self.side <= SMALL_SIZE else FIRST_STAGE
 
     def batches(self, images: int) -> int:
         """Steps in an epoch."""

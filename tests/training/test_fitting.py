@@ -59,12 +59,15 @@ def test_every_method_learns_at_its_own_rate_and_moves_its_own_parameters(tiny, 
     assert not any(x.equal(start.layers[name][key]) for key, x in network.layers[name].items())
 
 
-@pytest.mark.parametrize(("method", "moves"), [("mad", False), ("finetune", True)])
-def test_only_fine_tuning_moves_the_first_filters(backbone, method, moves):
-    network = trained(backbone, TRAIN, replace(QUICK, method=method, epochs=1))
-    changed = [name for name, g in network.filters().items() if not g.equal(backbone.filters[name])]
-    assert ("conv1" in changed) == moves
-    assert "layer2.0.conv1" in changed
+@pytest.mark.parametrize(
+    ("method", "side", "first"),
+    [("mad", 64, "layer1.0.conv1"), ("mad", 96, "layer2.0.conv1"), ("finetune", 96, "conv1")],
+)
+def test_the_larger_the_images_the_later_the_first_filter_that_moves(backbone, method, side, first):
+    network = trained(backbone, TRAIN, replace(QUICK, method=method, image_size=side, epochs=1))
+    moved = [not g.equal(backbone.filters[name]) for name, g in network.filters().items()]
+    assert list(network.filters())[moved.index(True)] == first
+    assert moved == sorted(moved)
 
 
 def test_several_labels_are_learned_each_with_its_own_sigmoid(tiny):

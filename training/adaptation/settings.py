@@ -6,9 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from training.recipe import Recipe
+from training.recipe import FIRST_STAGE, Recipe
 
-SOURCE = Recipe(optimiser="adam", rate=0.003, norm_rate=0.001, head_rate=0.003, warm_up=0.2, dropout=0.0)
+SOURCE = Recipe(
+    optimiser="adam",
+    rate=0.003,
+    norm_rate=0.001,
+    head_rate=0.003,
+    warm_up=0.2,
+    dropout=0.0,
+    frozen=FIRST_STAGE,
+)
 """The source stream's recipe. `train`'s rates fit the source better, and forget what the target needs."""
 
 LARGEST_SIZE = 192  # that the data may choose; it keeps a run on two cores within minutes
