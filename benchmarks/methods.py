@@ -2,7 +2,8 @@
 
 python -m benchmarks.methods data/gtsrb:64 data/grocery:128 data/omniglot:64 data/cifar100:64
 
-Fine-tuning gets the best of several rates on each set's validation images. Only its winners are tested.
+Fine-tuning's rate is halved and doubled until the best on each set's validation images has a worse one on
+either side. Only its winners are tested.
 """
 
 import argparse
@@ -23,7 +24,6 @@ from training.reports.page import BLUE, GREY, ORANGE, new_axes
 from training.scores import decathlon_score, mean_ranks
 
 SEEDS = 0, 1
-SWEEP = 0.5, 1, 2, 4  # times fine-tuning's own rate at that size, which a long run doubles
 RANKS = 4, 12, Recipe.rank, None
 CURVES: dict[Method, str] = {"mad": BLUE, "parallel": ORANGE, "mad+parallel": GREY}
 
@@ -32,22 +32,38 @@ Results = Mapping[Variant, Mapping[str, Row]]
 """By the set's name."""
 
 
+def next_rates(size: int, scores: Mapping[float, float]) -> list[float]:
+    """The rates of fine-tuning that are still to try, given the scores so far in the order of their runs."""
+    if not scores:
+        own = RATES["finetune"] * Recipe(image_size=size).pace_for_side
+        return [own, 2 * own]
+    return [rate for rate in (_best(scores) / 2, _best(scores) * 2) if rate not in scores]
+
+
+def _best(scores: Mapping[float, float]) -> float:
+    """Of equals the first, so a sweep ends where the scores are level."""
+    return max(scores, key=scores.__getitem__)
+
+
+def _finetune(data: Set, rate: float) -> Run:
+    return Run(data, "finetune", rate=rate, int8=True)
+
+
 class Comparison:
     """Queues each run once, the most wanted first."""
 
     def __init__(self, pool: Executor, bench: Bench, sets: Sequence[Set], on_all: int) -> None:
         self._pool, self._bench, self._sets, self._few = pool, bench, sets, sets[:on_all]
         self._tests: dict[Run, Future[Row]] = {}
-        own = {data: RATES["finetune"] * Recipe(image_size=data.size).pace_for_side for data in sets}
-        sweep = [Run(data, "finetune", rate=times * own[data], int8=True) for times in SWEEP for data in sets]
-        scores = {run: pool.submit(bench.train, run) for run in sweep}
         self._defaults = {data: Run(data, "mad", int8=True) for data in sets}
         for run in self._defaults.values():
             self._seeds(run)
-        self.sweep = {run: score.result() for run, score in scores.items()}
-        self._tuned = {
-            data: max((run for run in sweep if run.data == data), key=self.sweep.__getitem__) for data in sets
-        }
+        self.sweep: dict[Set, dict[float, float]] = {data: {} for data in sets}
+        while untried := [(data, rate) for data in sets for rate in next_rates(data.size, self.sweep[data])]:
+            scores = pool.map(bench.train, [_finetune(*pair) for pair in untried])
+            for (data, rate), score in zip(untried, scores, strict=True):
+                self.sweep[data][rate] = score
+        self._tuned = {data: _finetune(data, _best(scores)) for data, scores in self.sweep.items()}
         for run in self._tuned.values():
             self._seeds(run)
 
@@ -72,9 +88,9 @@ class Comparison:
 
 
 def report_pairs(table: Table, comparison: Comparison) -> None:
-    for name in dict.fromkeys(run.data.name for run in comparison.sweep):
-        scores = {f"{run.rate:g}": 100 * x for run, x in comparison.sweep.items() if run.data.name == name}
-        table.add({"finetune's validation accuracy, by rate": name} | scores)
+    for data, scores in comparison.sweep.items():
+        tried = ", ".join(f"{100 * score:.1f} at {rate:g}" for rate, score in sorted(scores.items()))
+        table.add({"set": data.name, "finetune's validation accuracy, by rate": tried})
     for run, rows in comparison.pairs():
         table.add(
             {

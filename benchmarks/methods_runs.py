@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,13 +75,19 @@ class Bench(NamedTuple):
         return float((evidence and evidence.fp32_accuracy) or manifest.training["val_accuracy"] or 0)
 
     def test(self, run: Run) -> Row:
-        """Train if need be, and then read the test images, in the precision that a server would choose."""
+        """Train if need be, and then read the test images, in the precision that a server would choose.
+
+        Fine-tuning is the baseline, and so keeps to floats.
+        """
         path = self.folder / f"{run.name}.json"
         if not path.exists():
             self.train(run)
             (backbone, engine), saved = _opened(self.backbone), path.with_suffix(".safetensors").read_bytes()
-            evaluation = evaluate(engine, read_bundle(saved, backbone), run.data.path)
-            manifest = evaluation.bundle.manifest
+            bundle = read_bundle(saved, backbone)
+            manifest = bundle.manifest
+            if run.method == "finetune":
+                bundle = replace(bundle, manifest=manifest.model_copy(update={"int8": None}))
+            evaluation = evaluate(engine, bundle, run.data.path)
             row = {
                 "accuracy": evaluation.accuracy,
                 "calibration_error": evaluation.calibration_error,
