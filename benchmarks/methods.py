@@ -2,7 +2,7 @@
 
 python -m benchmarks.methods data/gtsrb:64 data/grocery:128 data/omniglot:64 data/cifar100:64
 
-Fine-tuning's rate is halved and doubled until the best on each set's validation images has a worse one on
+Fine-tuning's rate is halved and doubled until the best on each set's validation images has none better on
 either side. Only its winners are tested.
 """
 

@@ -23,10 +23,11 @@ def image_size(sizes: Iterable[tuple[int, int]]) -> int:
 
 
 def complete(recipe: Recipe, images: Examples, backbone: Backbone, device: torch.device) -> Recipe:
-    """`recipe` with its epochs and flips chosen, where they were left open."""
+    """`recipe` with its epochs, flips and frozen share chosen, where they were left open."""
     flip = recipe.flip
     if flip is None:
         objection = objection_to_flips(images, backbone, device)
         note(f"no flips: {objection}" if objection else "with flips: mirror images look like their classes")
         flip = not objection
-    return dataclasses.replace(recipe, epochs=recipe.epochs_for(len(images)), flip=flip)
+    epochs = recipe.epochs_for(len(images))
+    return dataclasses.replace(recipe, epochs=epochs, flip=flip, frozen=recipe.frozen_share)

@@ -29,7 +29,7 @@ OFFSET_WEIGHT = 2  # against an error of the same size that varies from patch to
 
 @torch.no_grad()
 def balance_rounding(network: Network, batches: Iterable[Tensor], generator: torch.Generator) -> None:
-    """Adjust the adapter in place, for inputs like these pixels, and leave it exact in fp16."""
+    """Adjust the adapter in place, for inputs like these pixels, and leave what it adjusts exact in fp16."""
     # The engine makes the stem's errors cancel by itself.
     dense = (conv for conv in network.backbone.plan.convs if conv.groups == 1 and not conv.is_stem)
     convs = [conv for conv in dense if _rows(network, conv)]

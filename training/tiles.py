@@ -1,4 +1,4 @@
-"""Linear maps of an image's tiles, in fp32 or bf16. They add up in fp32 either way."""
+"""Linear maps of an image's tiles, in fp32 or bf16."""
 
 from typing import Any, NamedTuple
 

@@ -39,7 +39,7 @@ def _toom_cook(*finite: float) -> _Scheme:
     return _Scheme(Transform(inputs, points - 2, 1), Transform(kernel, 3), Transform(output, points - 2))
 
 
-# These points magnify rounding about four times, and the usual whole numbers six or more.
+# These points magnify rounding about a third less than the usual whole numbers.
 _FOURS, _THREES = _toom_cook(0, 2 / 3, -2 / 3, 1.5, -1.5), _toom_cook(0, 0.7, -0.7, 1.5)
 # An image of two pixels a side is one tile whose margin is all zeros, and three points are enough.
 _WHOLE_TWOS = _Scheme(
@@ -78,7 +78,7 @@ Filter = Tensor | Multiplied
 
 
 def fast_convolve(conv: Conv, x: Tensor, g: Filter) -> Tensor:
-    """As `modulation.unfused.convolve`, to within a few times the rounding of x's type."""
+    """As `modulation.unfused.convolve`, to within fp32's rounding, or about 2% in bf16."""
     plain = (conv.shape[2:], conv.stride, conv.padding, conv.dilation) == ((3, 3), (1, 1), (1, 1), (1, 1))
     wide = conv.groups == 1 and min(conv.shape[:2]) >= FEWEST_CHANNELS
     if not (plain and wide and x.is_cpu and _gains(x, g)):
@@ -87,6 +87,7 @@ def fast_convolve(conv: Conv, x: Tensor, g: Filter) -> Tensor:
     side = max(x.shape[2:])
     scheme = _WHOLE_TWOS if side <= 2 else _THREES if side in (3, 5, 6, 9) else _FOURS
     if isinstance(g, Multiplied):
+        # Only this pass's copy of α is rounded, so small steps still add up.
         alpha, kernels = g.alpha.to(x.dtype), g.frozen.kernels(scheme, x.dtype)
         y: Tensor = _MultipliedConvolution.apply(x, alpha, kernels, scheme)
     else:
@@ -95,7 +96,7 @@ def fast_convolve(conv: Conv, x: Tensor, g: Filter) -> Tensor:
 
 
 def _gains(x: Tensor, g: Filter) -> bool:
-    """In bf16 only frozen kernels are worth transforming, and AMX multiplies too fast even for that."""
+    """In bf16 only frozen kernels are worth transforming. AMX is unmeasured, and so left to oneDNN."""
     if x.dtype == torch.bfloat16:
         return isinstance(g, Multiplied) and not torch.cpu._is_amx_tile_supported()
     return x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")

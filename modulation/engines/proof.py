@@ -33,7 +33,7 @@ def relative_error(output: Output, expected: Output) -> float:
 class Proof:
     """Two random domains, factorised and full, with the reference's answers for two images each.
 
-    They have a rounding each, so every kernel is proved, and compiled before a request has to wait for it.
+    They have a rounding each, so the kernels of both are compiled before a request has to wait for them.
     """
 
     def __init__(self, backbone: Backbone, size: Pair = (64, 64)) -> None:

@@ -17,6 +17,7 @@ from modulation.engines.base import Work
 from modulation.engines.cpu import kernels, onednn
 from modulation.engines.cpu.engine import CpuEngine
 from modulation.engines.cpu.int8 import Int8Path
+from modulation.engines.cpu.slot import Slot
 from modulation.engines.proof import relative_error
 from modulation.engines.reference import ReferenceEngine
 from modulation.manifest import Int8
@@ -114,6 +115,23 @@ def test_a_bundle_is_rounded_as_it_was_for_its_evidence(method):
     (exact,) = ReferenceEngine(backbone).run([plain])
     np.testing.assert_array_equal(first.logits, again.logits)
     assert relative_error(finer, exact) < relative_error(first, exact)
+
+
+@on_x86
+@pytest.mark.parametrize("method", ["mad", "parallel"])
+def test_plain_rounding_puts_each_channels_largest_weight_on_level_63(method):
+    backbone = tiny_backbone("resnet")
+    path, bundle = Int8Path(backbone), domain(backbone, 1, method=method)
+    slot = Slot(backbone, path.layout((64, 64)), path.bias_dtype)
+    slot.allocate()
+    slot.take_norms_and_head(bundle)
+    for conv in backbone.plan.convs:
+        parameters = bundle.layer_parameters(backbone)[conv.name]
+        g = bundle.adapter.apply(conv, backbone.filters[conv.name], parameters)
+        largest = (g / backbone.std[:, None, None] if conv.is_stem else g).abs().flatten(1).amax(1)
+        path.prepare(conv, bundle.adapter, parameters, slot)
+        expected = largest * slot.gains[conv.name].abs() / 63
+        torch.testing.assert_close(slot.scales[conv.name], expected, rtol=1e-5, atol=0)
 
 
 @on_x86

@@ -18,7 +18,7 @@ from training.evaluation import evaluate
 from training.files import write_atomically
 from training.pipeline import train
 from training.presets import PRESETS
-from training.recipe import Recipe
+from training.recipe import STEM, Recipe
 
 QUICK = Recipe(image_size=32, epochs=5, batch_size=8, flip=False)
 ONE_STEP = Recipe(image_size=32, epochs=1, flip=False)
@@ -64,10 +64,12 @@ def test_measuring_a_bundle_on_its_training_images_is_remarked_on(trained, engin
 def test_the_bundle_carries_its_measurements(trained, engine):
     manifest = trained.manifest
     assert manifest.training["val_accuracy"] == 1
+    assert manifest.training["frozen"] == STEM
     assert manifest.temperature != 1
     assert manifest.threshold >= 0.75
     if "int8" in engine.precisions:
         assert manifest.int8.evidence.views == 14 * 16
+        assert manifest.int8.rounding == "fine"
         assert engine.precision(manifest) == "int8"
 
 
