@@ -46,7 +46,8 @@ def _best(scores: Mapping[float, float]) -> float:
 
 
 def _finetune(data: Set, rate: float) -> Run:
-    return Run(data, "finetune", rate=rate, int8=True)
+    """The baseline keeps to floats."""
+    return Run(data, "finetune", rate=rate)
 
 
 class Comparison:
@@ -60,7 +61,7 @@ class Comparison:
             self._seeds(run)
         self.sweep: dict[Set, dict[float, float]] = {data: {} for data in sets}
         while untried := [(data, rate) for data in sets for rate in next_rates(data.size, self.sweep[data])]:
-            scores = pool.map(bench.train, [_finetune(*pair) for pair in untried])
+            scores = pool.map(bench.validate, [_finetune(*pair) for pair in untried])
             for (data, rate), score in zip(untried, scores, strict=True):
                 self.sweep[data][rate] = score
         self._tuned = {data: _finetune(data, _best(scores)) for data, scores in self.sweep.items()}

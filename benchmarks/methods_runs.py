@@ -2,20 +2,23 @@
 
 import json
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from modulation.backbone import Backbone, load_backbone
-from modulation.bundle import read_bundle, read_manifest, write_bundle
+from modulation.bundle import read_bundle, write_bundle
 from modulation.engines.base import Engine
 from modulation.engines.select import open_engine
 from modulation.manifest import Method
 from training.console import silence
 from training.dataset import Dataset, open_dataset
 from training.description import summarise
+from training.errors import DivergenceError
 from training.evaluation import evaluate
+from training.evidence import count_views, run_images
 from training.files import write_atomically
 from training.measurement import measure
 from training.pipeline import fit_bundle
@@ -59,8 +62,8 @@ class Bench(NamedTuple):
     device: str
     epochs: int | None
 
-    def train(self, run: Run) -> float:
-        """Returns the validation accuracy, over the evidence's many views if there are any."""
+    def train(self, run: Run) -> bytes:
+        """Returns the bundle."""
         path = self.folder / f"{run.name}.safetensors"
         if not path.exists():
             (backbone, engine), (dataset, _) = _opened(self.backbone), _decoded(run.data)
@@ -70,23 +73,26 @@ class Bench(NamedTuple):
                 manifest, tensors = fit_bundle(dataset, backbone, recipe, self.device)
                 manifest = measure(manifest, tensors, backbone, dataset, engine)
             write_atomically(path, write_bundle(manifest, tensors))
-        manifest = read_manifest(path.read_bytes())
-        evidence = manifest.int8 and manifest.int8.evidence
-        return float((evidence and evidence.fp32_accuracy) or manifest.training["val_accuracy"] or 0)
+        return path.read_bytes()
+
+    def validate(self, run: Run) -> float:
+        """The accuracy over views of the validation images, or 0 if training diverges."""
+        (backbone, engine), val = _opened(self.backbone), _decoded(run.data)[0].val
+        try:
+            bundle = read_bundle(self.train(run), backbone)
+        except DivergenceError:
+            return 0
+        views = range(count_views(len(val)))
+        logits = torch.cat([x[0] for view in views for x in run_images(engine, bundle, val, ["fp32"], view)])
+        return float((logits.argmax(1) == val.targets.repeat(len(views))).double().mean())
 
     def test(self, run: Run) -> Row:
-        """Train if need be, and then read the test images, in the precision that a server would choose.
-
-        Fine-tuning is the baseline, and so keeps to floats.
-        """
+        """Train if need be, and then read the test images, in the precision that a server would choose."""
         path = self.folder / f"{run.name}.json"
         if not path.exists():
-            self.train(run)
-            (backbone, engine), saved = _opened(self.backbone), path.with_suffix(".safetensors").read_bytes()
+            (backbone, engine), saved = _opened(self.backbone), self.train(run)
             bundle = read_bundle(saved, backbone)
             manifest = bundle.manifest
-            if run.method == "finetune":
-                bundle = replace(bundle, manifest=manifest.model_copy(update={"int8": None}))
             evaluation = evaluate(engine, bundle, run.data.path)
             row = {
                 "accuracy": evaluation.accuracy,

@@ -9,3 +9,7 @@ class DataError(ModserveError):
 
 class TrainingError(ModserveError):
     """Training cannot start as asked, or has failed."""
+
+
+class DivergenceError(TrainingError):
+    """The loss is no longer finite."""

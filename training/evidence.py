@@ -26,6 +26,10 @@ Finder = Callable[[Precision, Tensor], Tensor]
 """Runs the training images at these indices, and says of each true label in turn whether it was given."""
 
 
+def count_views(images: int) -> int:
+    return min(MAX_VIEWS_PER_IMAGE, math.ceil(WANTED_VIEWS / images))
+
+
 def run_images(
     engine: Engine, bundle: Bundle, images: Images, precisions: Sequence[Precision], view: int = 0
 ) -> Iterator[Tensor]:
@@ -49,7 +53,7 @@ def gather_evidence(
     answers = given_labels(plain, manifest)
     truth = answers[0] if train is None else true_labels(val.targets, manifest)
     tallies = _tallies(answers, truth)
-    views = min(MAX_VIEWS_PER_IMAGE, math.ceil(WANTED_VIEWS / len(val)))
+    views = count_views(len(val))
     for indices, logits in _run(engine, bundle, val, COMPARED, range(1, views)):
         tallies += _tallies(given_labels(logits, manifest), truth[indices])
     fp32_accuracy, int8_accuracy, agreement = map(overlap, tallies)

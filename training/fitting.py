@@ -14,7 +14,7 @@ from training.augmentation import centre
 from training.batches import Batches, Examples
 from training.checkpoint import Checkpoint, identify_run
 from training.console import note, progress
-from training.errors import TrainingError
+from training.errors import DivergenceError, TrainingError
 from training.learner import Learner
 from training.network import Network
 from training.recipe import Recipe
@@ -145,5 +145,5 @@ def _set_out(network: Network, targets: Tensor, recipe: Recipe) -> None:
 
 def _finite_mean(losses: list[Tensor]) -> float:
     if not math.isfinite(loss := torch.stack(losses).mean().item()):
-        raise TrainingError("training diverged: its loss is not finite; try a lower --rate")
+        raise DivergenceError("training diverged: its loss is not finite; try a lower --rate")
     return loss
