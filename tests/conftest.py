@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 import torch
@@ -6,6 +9,10 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# The servers and commands that a test process starts share its compiled kernels, and no earlier run's.
+os.environ["NUMBA_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernels-")
+atexit.register(shutil.rmtree, os.environ["NUMBA_CACHE_DIR"])
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported

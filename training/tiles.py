@@ -1,5 +1,7 @@
 """Linear maps of an image's tiles, in fp32 or bf16."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +9,7 @@ import torch
 from numba import config, njit, prange, set_num_threads
 from torch import Tensor
 
-from modulation.engines.cpu.kernels import Array, to_bf16
+from modulation.engines.cpu.kernels import ON_DISK, Array, narrowed
 
 
 class Transform(NamedTuple):
@@ -15,13 +17,17 @@ class Transform(NamedTuple):
     step: int  # from one tile to the next
     margin: int = 0  # how far the first tile starts outside the image
 
+    def tiles(self, size: Sequence[int]) -> tuple[int, int]:
+        """How many cover an image, down and across."""
+        return math.ceil(size[0] / self.step), math.ceil(size[1] / self.step)
+
 
 def to_points(maps: Tensor, transform: Transform) -> Tensor:
     """[B, C, H, W] to [points², B · tiles, C]: matrix · tile · matrixᵀ, of maps padded with zeros."""
-    images, channels, height, width = maps.shape
-    points, down, across = len(transform.matrix), -(-height // transform.step), -(-width // transform.step)
+    images, channels, *size = maps.shape
+    points, (down, across) = len(transform.matrix), transform.tiles(size)
     tiles = maps.new_empty(points, points, images * down * across, channels)
-    _spread(_array(maps.permute(0, 2, 3, 1).contiguous()), *transform, _array(tiles))
+    _spread(_array(maps.permute(0, 2, 3, 1).contiguous()), *transform, down, across, _array(tiles))
     return tiles.flatten(0, 1)
 
 
@@ -29,7 +35,8 @@ def to_pixels(tiles: Tensor, transform: Transform, images: int, size: torch.Size
     """The transpose of `to_points`, so tiles add up where they overlap. The result is channels last."""
     points, maps = len(transform.matrix), tiles.new_empty(images, *size, tiles.shape[2])
     transposed = np.ascontiguousarray(transform.matrix.T)
-    _collect(_array(tiles.unflatten(0, (points, points))), transposed, *transform[1:], _array(maps))
+    square = _array(tiles.unflatten(0, (points, points)))
+    _collect(square, transposed, *transform[1:], *transform.tiles(size), _array(maps))
     return maps.permute(0, 3, 1, 2)
 
 
@@ -76,19 +83,15 @@ def _mix(target: Array, keep: bool, weights: Array, source: Array, first: int, a
         total += d * _widened(source[m, t, x]) + e * _widened(source[n, t, x]) + f * _widened(source[p, t, x])
         if keep:
             total += _widened(target[x])
-        if isinstance(target[x], np.uint16):
-            target[x] = to_bf16(total)
-        else:
-            target[x] = total
+        target[x] = narrowed(total, target[x])
 
 
-_kernel = njit(parallel=True, nogil=True, fastmath=True, error_model="numpy")
+_kernel = njit(parallel=True, nogil=True, fastmath=True, error_model="numpy", cache=ON_DISK)
 
 
 @_kernel
-def _spread(maps: Array, matrix: Array, step: int, margin: int, tiles: Array) -> None:
+def _spread(maps: Array, matrix: Array, step: int, margin: int, down: int, across: int, tiles: Array) -> None:
     images, height, width, channels = maps.shape
-    down, across = -(-height // step), -(-width // step)
     rows = maps.reshape(images, height, 1, width * channels)
     for image in prange(images):
         line = np.empty(width * channels, np.float32)
@@ -103,9 +106,11 @@ def _spread(maps: Array, matrix: Array, step: int, margin: int, tiles: Array) ->
 
 
 @_kernel
-def _collect(tiles: Array, matrix: Array, step: int, margin: int, maps: Array) -> None:
+def _collect(
+    tiles: Array, matrix: Array, step: int, margin: int, down: int, across: int, maps: Array
+) -> None:
     images, height, width, channels = maps.shape
-    (side, points), down, across = matrix.shape, -(-height // step), -(-width // step)
+    side, points = matrix.shape
     rows, shared = maps.reshape(images, height, width * channels), side - step
     for image in prange(images):
         lines = np.empty((points, 1, width * channels), np.float32)

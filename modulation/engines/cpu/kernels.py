@@ -1,10 +1,9 @@
 """The loops that torch has no single operator for. numba vectorises them, and they run without the GIL."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import config, njit
 
 from modulation.quantisation import ACTIVATION_LEVELS, PAIR_LEVELS, STEM_LEVELS, WEIGHT_LEVELS
 
@@ -14,18 +13,16 @@ RUN = 64
 """Packed weights are written in runs of this many."""
 TAP_LEVELS = 32767
 """For int8, the backbone's taps are kept as int16, with this for the largest in each kernel."""
+ON_DISK = bool(config.CACHE_DIR)  # type: ignore[attr-defined]
+"""Compiled code is kept only where NUMBA_CACHE_DIR says. numba's own places may be read-only, or shared by
+processes that write at once, which it does not lock against."""
 
-_kernel = njit(nogil=True, error_model="numpy")
+_kernel = njit(nogil=True, error_model="numpy", cache=ON_DISK)
 _inline = njit(inline="always")
 
 
 @_inline
-def _to_fp32(value: np.float32) -> np.float32:
-    return value
-
-
-@_inline
-def to_bf16(value: np.float32) -> np.uint16:
+def _to_bf16(value: np.float32) -> np.uint16:
     bits = np.float32(value).view(np.uint32)
     return np.uint16((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)  # to nearest, ties to even
 
@@ -36,36 +33,40 @@ def _to_int8(value: np.float32) -> np.int8:
     return np.int8(min(max(np.int32(np.rint(value)), np.int32(-128)), np.int32(127)))
 
 
-def _modulator(convert: Callable[[Any], Any]) -> Callable[..., None]:
-    @_kernel
-    def modulate(
-        alpha: Array,
-        bases: Array,
-        patterns: Array,
-        offsets: Array,
-        ends: Array,
-        targets: Array,
-        taps: Array,
-        packed: Array,
-    ) -> None:
-        """packed = α · f. Each group of runs gathers its α once, for all its taps; see packing.Packing."""
-        gathered = np.empty(RUN, np.float32)
-        units = gathered.view(alpha.dtype)  # α may come as units of several values that move together
-        start = 0
-        for group in range(len(bases)):
-            base, pattern = bases[group], patterns[group]
-            for j in range(len(units)):
-                units[j] = alpha[base + offsets[pattern, j]]
-            for run in range(start, ends[group]):
-                source, target = np.uint64(run), targets[run]
-                for j in range(RUN):
-                    packed[target, j] = convert(gathered[j] * np.float32(taps[source, j]))
-            start = ends[group]
-
-    return modulate
+@njit(forceinline=True)
+def narrowed(value: np.float32, like: Any) -> Any:
+    """`value` in the type of `like`, where uint16 stands for bf16."""
+    if isinstance(like, np.uint16):
+        return _to_bf16(value)
+    if isinstance(like, np.int8):
+        return _to_int8(value)
+    return value
 
 
-modulate_fp32, modulate_bf16, modulate_int8 = map(_modulator, (_to_fp32, to_bf16, _to_int8))
+@_kernel
+def modulate(
+    alpha: Array,
+    bases: Array,
+    patterns: Array,
+    offsets: Array,
+    ends: Array,
+    targets: Array,
+    taps: Array,
+    packed: Array,
+) -> None:
+    """packed = α · f. Each group of runs gathers its α once, for all its taps; see packing.Packing."""
+    gathered = np.empty(RUN, np.float32)
+    units = gathered.view(alpha.dtype)  # α may come as units of several values that move together
+    start = 0
+    for group in range(len(bases)):
+        base, pattern = bases[group], patterns[group]
+        for j in range(len(units)):
+            units[j] = alpha[base + offsets[pattern, j]]
+        for run in range(start, ends[group]):
+            source, target = np.uint64(run), targets[run]
+            for j in range(RUN):
+                packed[target, j] = narrowed(gathered[j] * np.float32(taps[source, j]), packed[target, j])
+        start = ends[group]
 
 
 @_kernel
@@ -111,6 +112,13 @@ def _levels_per_unit(largest: float, last_level: int, gains: Array, scales: Arra
     return float(np.sign(gains[m]) / step)
 
 
+@_inline
+def _levels_for(row: Array, paired: bool, gains: Array, scales: Array, m: int) -> float:
+    """The same for a row's largest value, or its largest pair of neighbours."""
+    largest, last = (_largest_pair(row), PAIR_LEVELS) if paired else (_largest(row), WEIGHT_LEVELS)
+    return _levels_per_unit(largest, last, gains, scales, m)
+
+
 @_kernel
 def spread_over_levels(alpha: Array, peaks: Array, paired: bool, gains: Array, scales: Array) -> None:
     """Rescale α, [M, N], so that times the int16 taps it gives levels. `peaks` is max|f| over the taps."""
@@ -118,8 +126,7 @@ def spread_over_levels(alpha: Array, peaks: Array, paired: bool, gains: Array, s
         row = alpha[m]
         for n in range(len(row)):
             row[n] *= peaks[m, n]
-        largest, last = (_largest_pair(row), PAIR_LEVELS) if paired else (_largest(row), WEIGHT_LEVELS)
-        factor = np.float32(_levels_per_unit(largest, last, gains, scales, m) / TAP_LEVELS)
+        factor = np.float32(_levels_for(row, paired, gains, scales, m) / TAP_LEVELS)
         for n in range(len(row)):
             row[n] *= factor
 
@@ -136,10 +143,7 @@ def round_to_levels(g: Array, paired: bool, gains: Array, scales: Array, levels:
                 for tap in range(taps):
                     peak = max(peak, _magnitude(row[n * taps + tap]))
                 peaks[n] = peak
-            largest, last = _largest_pair(peaks.view(np.float32)), PAIR_LEVELS
-        else:
-            largest, last = _largest(row), WEIGHT_LEVELS
-        factor = np.float32(_levels_per_unit(largest, last, gains, scales, m))
+        factor = np.float32(_levels_for(peaks.view(np.float32) if paired else row, paired, gains, scales, m))
         for n in range(len(row)):
             rounded[n] = _to_int8(row[n] * factor)
 

@@ -12,10 +12,10 @@ from modulation.engines.cpu.kernels import RUN, Array
 from modulation.errors import EngineError
 from modulation.plan import Conv, Pair
 
-_WRITERS: dict[torch.dtype, tuple[Callable[..., None], type]] = {
-    torch.float32: (kernels.modulate_fp32, np.float32),
-    torch.bfloat16: (kernels.modulate_bf16, np.uint16),
-    torch.int8: (kernels.modulate_int8, np.int8),
+_ELEMENTS: dict[torch.dtype, type] = {
+    torch.float32: np.float32,
+    torch.bfloat16: np.uint16,
+    torch.int8: np.int8,
 }
 _DIGIT_BITS = 7  # the most that both int8 and bf16 hold exactly
 
@@ -46,7 +46,7 @@ class Packing:
     """
 
     def __init__(self, order: Array, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self._writer, self._element = _WRITERS[dtype]
+        self._element = _ELEMENTS[dtype]
         self._length = len(order)
         runs = np.pad(order, (0, -len(order) % RUN), constant_values=-1).reshape(-1, RUN)
         pairs = runs.clip(0) // (shape[2] * shape[3])  # indices into α; padding has f = 0, so any will do
@@ -73,7 +73,7 @@ class Packing:
 
     def write(self, alpha: Array, taps: Array, memory: Array) -> None:
         """Overwrite every byte of a packed filter's memory with α, fp32 [M, N], times arranged taps."""
-        self._fill(memory, self._writer, alpha.reshape(-1).view(self._unit), *self._recipe, taps)
+        self._fill(memory, kernels.modulate, alpha.reshape(-1).view(self._unit), *self._recipe, taps)
 
     def place(self, weights: Tensor, memory: Array) -> None:
         """The same with finished weights, of the packed type and in their own shape."""
