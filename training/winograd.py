@@ -60,7 +60,7 @@ class Frozen:
         """[points², M, N]."""
         key = len(scheme.kernel.matrix), dtype
         if key not in self._kernels:
-            self._kernels[key] = to_points(self.f.to(dtype), scheme.kernel)
+            self._kernels[key] = to_points(self.f, scheme.kernel).to(dtype)
         return self._kernels[key]
 
 
