@@ -2,6 +2,7 @@ import atexit
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +22,9 @@ if not torch.cuda.is_available():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        # The long tests beside this file share nothing, and run last: as one group they would idle a core.
+        alone = item.path.parent == Path(__file__).parent
+        item.add_marker(pytest.mark.xdist_group(item.path.stem if alone else item.path.parent.name))
 
 
 def pytest_runtest_setup(item):
