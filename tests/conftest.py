@@ -12,7 +12,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # The servers and commands that a test process starts share its compiled kernels, and no earlier run's.
-os.environ["NUMBA_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernels-")
+# The chart's containers have only their own variables, and so compile as a user's do.
+os.environ |= {"TESTS_SHARE_KERNELS": "1", "NUMBA_CACHE_DIR": tempfile.mkdtemp(prefix="kernels-")}
 atexit.register(shutil.rmtree, os.environ["NUMBA_CACHE_DIR"])
 
 if not torch.cuda.is_available():

@@ -1,9 +1,10 @@
 """The loops that torch has no single operator for. numba vectorises them, and they run without the GIL."""
 
+import os
 from typing import Any
 
 import numpy as np
-from numba import config, njit
+from numba import njit
 
 from modulation.quantisation import ACTIVATION_LEVELS, PAIR_LEVELS, STEM_LEVELS, WEIGHT_LEVELS
 
@@ -13,9 +14,8 @@ RUN = 64
 """Packed weights are written in runs of this many."""
 TAP_LEVELS = 32767
 """For int8, the backbone's taps are kept as int16, with this for the largest in each kernel."""
-ON_DISK = bool(config.CACHE_DIR)  # type: ignore[attr-defined]
-"""Compiled code is kept only where NUMBA_CACHE_DIR says. numba's own places may be read-only, or shared by
-processes that write at once, which it does not lock against."""
+ON_DISK = "TESTS_SHARE_KERNELS" in os.environ
+"""numba's cache takes no locks and misses changes in other files, so it suits only a fresh folder."""
 
 _kernel = njit(nogil=True, error_model="numpy", cache=ON_DISK)
 _inline = njit(inline="always")
