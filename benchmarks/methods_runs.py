@@ -23,6 +23,7 @@ from training.files import write_atomically
 from training.measurement import measure
 from training.pipeline import fit_bundle
 from training.recipe import Recipe
+from training.validation import given_labels, overlap, tally, true_labels
 
 Row = dict[str, Any]
 
@@ -84,7 +85,8 @@ class Bench(NamedTuple):
             return 0
         views = range(count_views(len(val)))
         logits = torch.cat([x[0] for view in views for x in run_images(engine, bundle, val, ["fp32"], view)])
-        return float((logits.argmax(1) == val.targets.repeat(len(views))).double().mean())
+        truth = true_labels(torch.cat([val.targets] * len(views)), bundle.manifest)
+        return overlap(tally(given_labels(logits, bundle.manifest), truth))
 
     def test(self, run: Run) -> Row:
         """Train if need be, and then read the test images, in the precision that a server would choose."""
