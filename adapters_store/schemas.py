@@ -1,7 +1,7 @@
 """What the server and the client share: limits, and the bodies of the routes that describe and manage."""
 
 from datetime import datetime
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
@@ -63,6 +63,18 @@ class Quotas(Body):
     history_bytes: int | None = Field(
         DEFAULT_HISTORY_BYTES, ge=0, le=MAX_QUOTA, strict=True, description="Of the records of its changes"
     )
+
+
+def _drop_defaults(schema: dict[str, Any]) -> None:
+    """A client that is generated from the schema would send them."""
+    for field in schema["properties"].values():
+        field.pop("default", None)
+
+
+class QuotaChanges(Quotas):
+    """A quota that is left out stays as it is. Null means no limit."""
+
+    model_config = ConfigDict(json_schema_extra=_drop_defaults)
 
 
 class TenantChange(Body):

@@ -3,9 +3,10 @@
 import asyncio
 import math
 import random
-from dataclasses import astuple, dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from adapters_store.domain import now
 from adapters_store.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError, QuotaError
@@ -116,16 +117,16 @@ class Tenants:
         )
 
     async def put(
-        self, name: str, by: Grant, *, quotas: Quotas | None = None, suspended: bool | None = None
+        self, name: str, by: Grant, *, quotas: Mapping[str, Any] | None = None, suspended: bool | None = None
     ) -> Tenant:
-        """Make or change a tenant; None leaves that part as it is. A lower quota removes nothing."""
+        """Make or change a tenant; what is not given stays as it is. A lower quota removes nothing."""
         by.require("admin")
         require_name(name, "tenant")
-        if quotas:
-            if quotas.images_per_second is not None and not 0 < quotas.images_per_second < math.inf:
-                raise InvalidError("images_per_second must be above 0; to stop a tenant, suspend it")
-            if any(quota and quota < 0 for quota in astuple(quotas)):
-                raise InvalidError("a quota cannot be negative; null means no limit")
+        given = quotas or {}
+        if (rate := given.get("images_per_second")) is not None and not 0 < rate < math.inf:
+            raise InvalidError("images_per_second must be above 0; to stop a tenant, suspend it")
+        if any(quota and quota < 0 for quota in given.values()):
+            raise InvalidError("a quota cannot be negative; null means no limit")
 
         async def change(tenant: Tenant | None, _: int) -> Tenant:
             tenant = tenant or Tenant(name)
@@ -133,7 +134,7 @@ class Tenants:
                 raise ConflictError(f"the purge of {name!r} has not finished; purge it again")
             stopped = tenant.suspended if suspended is None else suspended
             after = replace(
-                tenant, state="suspended" if stopped else "active", quotas=quotas or tenant.quotas
+                tenant, state="suspended" if stopped else "active", quotas=replace(tenant.quotas, **given)
             )
             return (
                 tenant

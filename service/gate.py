@@ -26,7 +26,7 @@ Event = dict[str, Any]
 Observer = Callable[[Event, dict[bytes, bytes]], None]  # also given the request's headers
 
 UNLOGGED = frozenset({"healthz", "readyz", "metrics", "v2_live", "v2_ready", "activity", "console"})
-CHANGE_ACCESS = frozenset({"revoke_key", "put_tenant", "purge_tenant"})
+CHANGE_ACCESS = frozenset({"revoke_key", "put_tenant", "set_quotas", "purge_tenant"})
 
 
 class Gate:

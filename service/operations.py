@@ -12,7 +12,7 @@ from adapters_store.grant import Grant
 from adapters_store.keys import Key
 from adapters_store.names import BUILT_IN_DOMAIN
 from adapters_store.tasks import Locks
-from adapters_store.tenants import Quotas, Tenant
+from adapters_store.tenants import Tenant
 from modulation.allocator import release_freed_memory
 from modulation.bundle import Bundle, read_bundle
 from modulation.errors import BadBundleError, DeviceLostError, ModserveError
@@ -195,8 +195,12 @@ class Operations:
         return schemas.TenantHistory(events=events, next=events[-1].number if len(found) > limit else None)
 
     async def put_tenant(self, by: Grant, name: str, change: schemas.TenantChange) -> schemas.TenantView:
-        quotas = Quotas(**change.quotas.model_dump()) if change.quotas else None
+        quotas = change.quotas.model_dump() if change.quotas else None
         await self._store.tenants.put(name, by, quotas=quotas, suspended=change.suspended)
+        return await self.show_tenant(by, name)
+
+    async def set_quotas(self, by: Grant, name: str, changes: schemas.QuotaChanges) -> schemas.TenantView:
+        await self._store.tenants.put(name, by, quotas=changes.model_dump(exclude_unset=True))
         return await self.show_tenant(by, name)
 
     async def purge_tenant(self, by: Grant, name: str) -> schemas.Purged:

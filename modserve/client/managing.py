@@ -11,7 +11,6 @@ from pydantic import BaseModel
 
 from adapters_store import schemas
 from adapters_store.grant import Role
-from modserve.client.access import ServerError
 from modserve.client.session import Session
 from modserve.client.steps import Blocking, Emit, Plan, Stream, call, stream
 from modulation.files import read_bundle_file
@@ -174,15 +173,7 @@ class Managing(Session):
     @call
     def set_quotas(self, tenant: str, **changes: Unpack[QuotaChanges]) -> Plan[schemas.TenantView]:
         """Make a tenant, or change the quotas that are given. None means no limit."""
-        try:
-            known = yield from self._call(schemas.TenantView, "GET", TENANT, tenant)
-            quotas = known.quotas.model_dump(exclude_unset=True)  # an older server has fewer
-        except ServerError as error:
-            if error.status != 404:
-                raise
-            quotas = {}
-        change = {"quotas": {**quotas, **changes}}
-        return (yield from self._call(schemas.TenantView, "PUT", TENANT, tenant, json=change))
+        return self._call(schemas.TenantView, "PATCH", TENANT + "/quotas", tenant, json=changes)
 
     @call
     def suspend(self, tenant: str) -> Plan[schemas.TenantView]:

@@ -242,6 +242,11 @@ def _add_access_routes(router: APIRouter, operations: "Operations") -> None:
         """Make a tenant, set its quotas, suspend it or resume it."""
         return await operations.put_tenant(by, tenant, change)
 
+    @router.patch("/v1/admin/tenants/{tenant}/quotas", **keyed_operation("tenants", 400, 404, 408, 409))
+    async def set_quotas(by: By, tenant: str, changes: schemas.QuotaChanges) -> schemas.TenantView:
+        """Change some of a tenant's quotas, making the tenant if it is new."""
+        return await operations.set_quotas(by, tenant, changes)
+
     @router.delete("/v1/admin/tenants/{tenant}", **keyed_operation("tenants", 404))
     async def purge_tenant(by: By, tenant: str) -> schemas.Purged:
         """Erase a tenant's keys, bundles and history, for good."""

@@ -5,7 +5,7 @@ import pytest
 from adapters_store.domains import Upload
 from adapters_store.errors import ForbiddenError, InvalidError, NotFoundError, QuotaError
 from adapters_store.grant import ADMIN
-from adapters_store.tenants import RECORD_BYTES, Quotas, Usage
+from adapters_store.tenants import RECORD_BYTES, Usage
 from tests.adapters_store.parts import ACME, RIVAL, bundle_files, eventually, outcomes, small_bundle
 
 pytestmark = pytest.mark.anyio
@@ -15,9 +15,7 @@ pytestmark = pytest.mark.anyio
 @pytest.mark.parametrize("limit", ["domains", "stored_bytes"])
 async def test_concurrent_uploads_never_pass_a_quota(replica, push, backbone, root, limit, replicas):
     stores, size = [await replica() for _ in range(replicas)], len(small_bundle(backbone, 0))
-    await stores[0].tenants.put(
-        "acme", ADMIN, quotas=Quotas(**{limit: 4 if limit == "domains" else 4 * size})
-    )
+    await stores[0].tenants.put("acme", ADMIN, quotas={limit: 4 if limit == "domains" else 4 * size})
     results = await outcomes(*(push(stores[n % replicas], n, f"d{n}") for n in range(12)))
     assert {type(result) for result in results} == {Upload, QuotaError}
     stored = sum(isinstance(result, Upload) for result in results)
@@ -27,7 +25,7 @@ async def test_concurrent_uploads_never_pass_a_quota(replica, push, backbone, ro
 
 
 async def test_a_full_tenant_still_updates_its_domains_and_a_delete_makes_room(store, push):
-    await store.tenants.put("acme", ADMIN, quotas=Quotas(domains=1))
+    await store.tenants.put("acme", ADMIN, quotas={"domains": 1})
     await push(store, 1)
     await push(store, 2)
     with pytest.raises(QuotaError, match="has 1 domains, and its quota is 1"):
@@ -37,11 +35,11 @@ async def test_a_full_tenant_still_updates_its_domains_and_a_delete_makes_room(s
 
 
 async def test_a_suspended_tenant_makes_nothing_and_keeps_its_quotas(store, push):
-    await store.tenants.put("acme", ADMIN, quotas=Quotas(domains=5))
+    await store.tenants.put("acme", ADMIN, quotas={"domains": 5})
     await store.tenants.put("acme", ADMIN, suspended=True)
     refusals = await outcomes(push(store), store.keys.create(ACME, role="classify"))
     assert [type(refusal) for refusal in refusals] == [ForbiddenError] * 2
-    assert (await store.tenants.put("acme", ADMIN, quotas=Quotas(domains=6))).suspended
+    assert (await store.tenants.put("acme", ADMIN, quotas={"domains": 6})).suspended
     assert (await store.tenants.put("acme", ADMIN, suspended=False)).quotas.domains == 6
     assert (await push(store)).created
 
@@ -52,7 +50,7 @@ async def test_only_an_admin_changes_or_sees_other_tenants(store, push):
     assert [tenant.name for tenant in await store.tenants.page(ADMIN)] == ["acme", "rival"]
     refusals = await outcomes(
         store.tenants.show("acme", RIVAL),
-        store.tenants.put("acme", ACME, quotas=Quotas()),
+        store.tenants.put("acme", ACME, quotas={"keys": None}),
         store.tenants.page(ACME),
         store.cleanup.purge("acme", ACME),
         store.cleanup.collect_garbage(ACME),
@@ -61,7 +59,7 @@ async def test_only_an_admin_changes_or_sees_other_tenants(store, push):
 
 
 @pytest.mark.parametrize(
-    "quotas", [Quotas(0), Quotas(float("nan")), Quotas(float("inf")), Quotas(domains=-1)]
+    "quotas", [*({"images_per_second": rate} for rate in (0, float("nan"), float("inf"))), {"domains": -1}]
 )
 async def test_a_senseless_quota_is_refused(store, quotas):
     with pytest.raises(InvalidError):
@@ -69,7 +67,7 @@ async def test_a_senseless_quota_is_refused(store, quotas):
 
 
 async def test_a_tenant_makes_no_more_keys_than_its_quota_but_an_admin_can(store):
-    await store.tenants.put("acme", ADMIN, quotas=Quotas(keys=3))
+    await store.tenants.put("acme", ADMIN, quotas={"keys": 3})
     results = await outcomes(*(store.keys.create(ACME, role="classify") for _ in range(6)))
     assert [type(result) for result in results].count(QuotaError) == 3
     await store.keys.revoke((await store.keys.page(ACME))[0].grant.id, ACME)
@@ -81,7 +79,7 @@ async def test_a_tenant_makes_no_more_keys_than_its_quota_but_an_admin_can(store
 
 async def test_history_stops_at_its_quota_on_all_replicas_but_undoing_never_does(replica, push):
     first, second = await replica(), await replica()
-    await first.tenants.put("acme", ADMIN, quotas=Quotas(history_bytes=5 * RECORD_BYTES))
+    await first.tenants.put("acme", ADMIN, quotas={"history_bytes": 5 * RECORD_BYTES})
     await push(first, 1)
     await push(second, 2)
     key, _ = await first.keys.create(ACME, role="classify")
@@ -98,7 +96,7 @@ async def test_history_stops_at_its_quota_on_all_replicas_but_undoing_never_does
     assert (await first.domains.rollback("pets", ACME)).live == 2
     await first.domains.delete_version("pets", 1, ACME)
     assert (await push(first, 3, by=ADMIN)).created
-    await first.tenants.put("acme", ADMIN, quotas=Quotas())
+    await first.tenants.put("acme", ADMIN, quotas={"history_bytes": None})
     assert (await push(second, 4)).created
 
 
@@ -126,7 +124,7 @@ async def test_each_change_of_a_tenant_records_who_and_when_and_a_purge_leaves_o
 
     await push(store)
     for change in (
-        {"quotas": Quotas(domains=5)},
+        {"quotas": {"domains": 5}},
         {"suspended": True},
         {"suspended": True},
         {"suspended": False},

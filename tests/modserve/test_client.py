@@ -144,6 +144,17 @@ def test_a_quota_slows_a_batch_and_fails_none_of_it(client, server, domain):
     assert len(batch_requests(server, domain, 8)) <= 4  # it waited, and did not keep asking
 
 
+def test_quotas_that_are_set_at_the_same_moment_all_hold(server, domain):
+    wanted = {"images_per_second": 7, "domains": 8, "stored_bytes": 9, "keys": None, "history_bytes": 10**6}
+
+    async def set_each():
+        async with AsyncClient(server.url, server.admin_key) as client:
+            await asyncio.gather(*(client.set_quotas(domain, **{name: wanted[name]}) for name in wanted))
+            return await client.tenant(domain)
+
+    assert asyncio.run(set_each()).quotas.model_dump() == wanted
+
+
 def test_the_admin_calls_are_typed(client, domain, bundles):
     assert not client.push(domain, bundles[0]).created
     with pytest.raises(ServerError, match="force") as raised:

@@ -86,15 +86,6 @@ def test_batches_shrink_when_they_miss_the_servers_deadline(client, scripted):
     assert max(sizes[6:]) == 2  # the one between was read ahead, before or after they shrank
 
 
-def test_an_older_server_is_sent_no_quota_that_it_lacks(client, scripted, monkeypatch):
-    quotas = {"images_per_second": 5.0, "domains": None, "stored_bytes": None}
-    tenant = {"tenant": "a", "suspended": False, "quotas": quotas, "usage": {"domains": 0, "stored_bytes": 0}}
-    for field, value in tenant.items():
-        monkeypatch.setitem(ANSWER, field, value)
-    client.set_quotas("a", domains=2)
-    assert json.loads(scripted.bodies[-1]) == {"quotas": quotas | {"domains": 2}}
-
-
 def test_patience_runs_out_unless_something_is_answered(monkeypatch):
     now = [1.0]
     monkeypatch.setattr(retries, "monotonic", lambda: now[0])

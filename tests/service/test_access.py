@@ -29,6 +29,7 @@ BODIES = {
     "set_traffic": {"version": 1},
     "set_precision": {"precision": "fp32"},
     "put_tenant": {},
+    "set_quotas": {},
     "repository_index": {},
 }
 

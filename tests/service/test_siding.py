@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 
 from adapters_store.grant import ADMIN
 from adapters_store.store import open_store
-from adapters_store.tenants import Quotas
 from service.core import Core
 from service.desk import Desk
 from service.exchange import Exchange
@@ -74,7 +73,7 @@ async def flooder(backbone, tmp_path, monkeypatch):
         for name in ("loud", "quiet"):
             await store.domains.upload(name, data, await store.bundles.parse(data), ADMIN, tenant=name)
             self.keys[name] = (await store.keys.create(ADMIN, role="manage", tenant=name))[1]
-        await store.limits.take(await store.tenants.put("loud", ADMIN, quotas=Quotas(0.001)))
+        await store.limits.take(await store.tenants.put("loud", ADMIN, quotas={"images_per_second": 0.001}))
         core = self.core = Core(
             Settings(), "127.0.0.1", "admin", StandInEngine(backbone, None), store, Tallies()
         )
