@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from benchmarks.methods import next_rates
 from benchmarks.methods_runs import Bench, Run, Set
-from tests.training.drawings import draw_banners
+from tests.training.drawings import draw_banners, draw_tinted_table
 
 
 def sweep(size, score):
@@ -41,3 +41,8 @@ def banners(tmp_path_factory):
 def test_a_rate_scores_its_accuracy_or_nothing_if_it_diverges(banners, backbone_file, tmp_path, rate, score):
     bench = Bench(tmp_path, str(backbone_file), "cpu", epochs=8)
     assert bench.validate(Run(banners, "finetune", rate=rate)) == pytest.approx(score, abs=0.1)
+
+
+def test_a_set_of_several_labels_is_scored_too(backbone_file, tmp_path):
+    bench = Bench(tmp_path, str(backbone_file), "cpu", epochs=12)
+    assert bench.validate(Run(Set(draw_tinted_table(tmp_path), 32), "bn")) > 0.9

@@ -12,7 +12,14 @@ from modulation.engines.select import open_engine
 from modulation.image import decode
 from modulation.manifest import Preprocessing
 from tests.backbones import random_backbone, tiny_backbone
-from tests.training.drawings import draw_banner, draw_banners, draw_tinted
+from tests.training.drawings import (
+    TINTS,
+    draw_banner,
+    draw_banners,
+    draw_tinted,
+    draw_tinted_table,
+    save_digits,
+)
 from training.errors import DataError, TrainingError
 from training.evaluation import evaluate
 from training.files import write_atomically
@@ -75,23 +82,26 @@ def test_the_bundle_carries_its_measurements(trained, engine):
 
 def test_a_csv_of_several_labels_gives_a_bundle_that_names_all_that_show(tmp_path):
     engine = ReferenceEngine(backbone := tiny_backbone("resnet"))
-    kinds = ["green", "red", "green;red", ""]
-    rows = [
-        (f"{kind}{index}.png", kind, "train" if index < 8 else "val") for kind in kinds for index in range(12)
-    ]
-    for seed, (name, kind, _) in enumerate(rows):
-        draw_tinted(tmp_path / name, kind, seed)
-    (tmp_path / "x.tsv").write_text("\n".join(map("\t".join, [("path", "labels", "split"), *rows])))
     recipe = dataclasses.replace(QUICK, epochs=10, head_rate=0.01)
-    manifest = train(tmp_path / "x.tsv", tmp_path / "out", backbone, recipe, "cpu", engine=engine)
+    manifest = train(draw_tinted_table(tmp_path), tmp_path / "out", backbone, recipe, "cpu", engine=engine)
     assert (manifest.task, len(manifest.thresholds)) == ("multi-label", 2)
     assert manifest.training["val_f1"] > 0.9
     bundle = read_bundle((tmp_path / "out").read_bytes(), backbone)
-    for kind in kinds:
+    for kind in TINTS:
         draw_tinted(tmp_path / "new.png", kind, 99)
         pixels = decode((tmp_path / "new.png").read_bytes(), manifest.preprocessing)
         (output,) = engine.run([Work(bundle, engine.precision(manifest), pixels[None])])
         assert ";".join(sorted(dict(answer(output.logits[0], manifest, 1).predictions))) == kind
+
+
+def test_five_images_a_class_are_learned_with_no_option_given(tmp_path):
+    engine = ReferenceEngine(backbone := tiny_backbone("resnet"))
+    save_digits(tmp_path / "digits/train", slice(0, 125, 25))
+    save_digits(tmp_path / "digits/test", slice(3, 100, 5))
+    train(tmp_path / "digits", tmp_path / "out", backbone, Recipe(), "cpu", engine=engine)
+    bundle = read_bundle((tmp_path / "out").read_bytes(), backbone)
+    # With a larger set's epochs, or its rate for the head, under half are right.
+    assert evaluate(engine, bundle, tmp_path / "digits").accuracy > 0.6
 
 
 def test_a_preset_trains_with_a_margin_and_is_measured_without(data, backbone, engine, tmp_path):
