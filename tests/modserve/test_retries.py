@@ -31,8 +31,6 @@ class Scripted(BaseHTTPRequestHandler):
             results = [ANSWER] * self.server.bodies[-1].count(b"<image>")
             self.wfile.write(json.dumps(ANSWER | {"detail": "as scripted", "results": results}).encode())
 
-    do_GET = do_PUT = do_POST
-
     def log_message(self, *_):
         pass
 

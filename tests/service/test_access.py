@@ -146,6 +146,16 @@ def test_the_key_and_the_length_are_checked_before_the_body_is_sent(server, path
         assert status_on(connection) == 413
 
 
+def test_patch_keeps_the_quotas_that_it_leaves_out_and_put_resets_them(plain, name):
+    url, client = f"/v1/admin/tenants/{name}", plain.client
+    client.patch(f"{url}/quotas", json={"keys": 7}).raise_for_status()
+    patched = client.patch(f"{url}/quotas", json={"domains": 2}).json()["quotas"]
+    replaced = client.put(url, json={"quotas": {"domains": 1}}).json()["quotas"]
+    assert [(quotas["domains"], quotas["keys"]) for quotas in (patched, replaced)] == [(2, 7), (1, 10_000)]
+    fields = client.get("/openapi.json").json()["components"]["schemas"]["QuotaChanges"]["properties"]
+    assert {name for name, field in fields.items() if "default" not in field} == patched.keys()
+
+
 def test_a_tenant_is_limited_suspended_and_purged(server, name, bundles):
     url, client, key = f"/v1/admin/tenants/{name}", server.client, server.new_key(name, "manage")
     data = bundles[6][:-2] + b"\2\0"

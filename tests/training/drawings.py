@@ -43,7 +43,7 @@ def draw_tinted_table(folder):
 
 
 def save_digits(folder, which):
-    """That slice of each class of scikit-learn's handwritten digits, in class folders."""
+    """That slice of each class of Alpaydin and Kaynak's digits, from scikit-learn, in class folders."""
     digits = load_digits()
     for digit in digits.target_names:
         (folder / str(digit)).mkdir(parents=True)
