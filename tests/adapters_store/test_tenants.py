@@ -5,7 +5,7 @@ import pytest
 from adapters_store.domains import Upload
 from adapters_store.errors import ForbiddenError, InvalidError, NotFoundError, QuotaError
 from adapters_store.grant import ADMIN
-from adapters_store.tenants import RECORD_BYTES, Usage
+from adapters_store.tenants import DEFAULT_HISTORY_BYTES, RECORD_BYTES, Usage
 from tests.adapters_store.parts import ACME, RIVAL, bundle_files, eventually, outcomes, small_bundle
 
 pytestmark = pytest.mark.anyio
@@ -96,7 +96,7 @@ async def test_history_stops_at_its_quota_on_all_replicas_but_undoing_never_does
     assert (await first.domains.rollback("pets", ACME)).live == 2
     await first.domains.delete_version("pets", 1, ACME)
     assert (await push(first, 3, by=ADMIN)).created
-    await first.tenants.put("acme", ADMIN, quotas={"history_bytes": None})
+    await first.tenants.put("acme", ADMIN, quotas={"history_bytes": DEFAULT_HISTORY_BYTES})
     assert (await push(second, 4)).created
 
 
